@@ -11,6 +11,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from torchleak.environments.companions import (
+    carries_cuda,
     is_gpu_dependency,
     numpy_requirement,
     setuptools_requirement,
@@ -61,9 +62,7 @@ def build_environment(entry: Entry, version: str, build: Build, python: str | No
     with tethered([entry.python, "-I", "-S", "-c", _COMPILE_AHEAD, site_packages / "torch"]):
         _install_dependencies(entry, site_packages, version, build)
         if build == "lean":
-            from torchleak.environments.standins import write_stand_ins
-
-            write_stand_ins(site_packages)
+            _make_lean(site_packages, version)
         _verify(entry, version, build)
     log.info(f"Installed torch {version} in {time.monotonic() - started:.0f} s")
     return Manifest(version, minor, installed_packages(site_packages), build)
@@ -94,6 +93,15 @@ def build_with_numpy(entry: Entry, base: Entry, manifest: Manifest, numpy: str) 
 def installed_packages(folder: Path) -> dict[str, str]:
     found = distributions(path=[str(folder)])
     return {canonicalize_name(package.name): package.version for package in found}
+
+
+def _make_lean(site_packages: Path, version: str) -> None:
+    from torchleak.environments.standins import write_stand_ins
+    from torchleak.environments.thinning import drop_gpu_code
+
+    drop_gpu_code(site_packages)
+    if not carries_cuda(version):
+        write_stand_ins(site_packages)
 
 
 def _install_torch(entry: Entry, version: str, minor: str) -> None:

@@ -21,8 +21,6 @@ from torchleak.releases.table import this_platform, version_key, wheel_pythons
 from torchleak.support.errors import TorchleakError, Unavailable, UsageError
 from torchleak.support.progress import log
 
-# Older wheels carry CUDA inside them: there is nothing to leave out.
-_FIRST_LEAN = (1, 13)
 _over_budget = threading.Event()
 
 
@@ -114,11 +112,12 @@ def _check_form(name: str, version: str | None, pattern: str, example: str) -> N
 
 def _choose_build(version: str, device: str, *, announce: bool = True) -> Build:
     forced = os.environ.get("TORCHLEAK_FULL_INSTALL", "").lower() not in ("", "0", "false", "no")
-    can_be_lean = this_platform() == "linux-x86_64" and version_key(version) >= _FIRST_LEAN
-    if forced or device == "cuda" or not can_be_lean:
+    if forced or device == "cuda" or this_platform() != "linux-x86_64":
         return "full"
     if _entry(version, "lean").manifest():
         return "lean"
+    if companions.carries_cuda(version):  # a full one differs only in the room that it takes
+        return "full" if _entry(version, "full").manifest() else "lean"
     from torchleak.environments.standins import find_compiler
 
     if find_compiler():

@@ -67,3 +67,8 @@ def domain_libraries(torch: str) -> dict[str, str]:
 def _numbers(version: str) -> tuple[int, ...]:
     """The first three numbers, also of a user's own build such as `2.9.0a0+git1234`."""
     return (*map(int, re.findall(r"[0-9]+", version)), 0, 0, 0)[:3]
+
+
+def carries_cuda(torch: str) -> bool:
+    """Whether NVIDIA's libraries are inside its Linux wheel, and not packages of their own."""
+    return _numbers(torch) < (1, 13)

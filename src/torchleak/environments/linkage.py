@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchleak.support.errors import Unavailable
 
@@ -17,8 +17,15 @@ _SYMBOL_PREFIXES = {"cuda": "cu[A-Z]", "cudart": "(__)?cuda[A-Z]", "nvToolsExt":
 
 _SYMBOL = struct.Struct("<I2xH16x")  # Elf64_Sym, keeping st_name and st_shndx
 _UNDEFINED = 0
-_SECTION_TYPE = struct.Struct("<4xI")  # the start of Elf64_Shdr
+_SECTION = struct.Struct("<II16xQQ")  # Elf64_Shdr, keeping sh_name, sh_type, sh_offset, sh_size
 _LINKING_SECTIONS = {6, 11, 0x6FFFFFFE, 0x6FFFFFFF}  # DYNAMIC, DYNSYM, GNU_verneed, GNU_versym
+
+
+class SectionHeader(NamedTuple):
+    name: str
+    kind: int
+    start: int
+    size: int
 
 
 @dataclass
@@ -100,16 +107,19 @@ def _read_imports(elf: Any, origin: Path, imports: dict[str, Import]) -> Iterato
             imports[soname].symbols[symbol] = version
 
 
-def _linking_sections(elf: Any) -> dict[str, Any]:
+def section_headers(elf: Any) -> Iterator[SectionHeader]:
     # Not iter_sections(): it parses the hash tables too, which takes longer than all the rest.
-    sections = {}
+    names = elf.get_section(elf.get_shstrndx())
     for index in range(elf.num_sections()):
         elf.stream.seek(elf["e_shoff"] + index * elf["e_shentsize"])
-        (kind,) = _SECTION_TYPE.unpack(elf.stream.read(_SECTION_TYPE.size))
-        if kind in _LINKING_SECTIONS:
-            section = elf.get_section(index)
-            sections[section["sh_type"]] = section
-    return sections
+        name, kind, start, size = _SECTION.unpack(elf.stream.read(_SECTION.size))
+        yield SectionHeader(names.get_string(name), kind, start, size)
+
+
+def _linking_sections(elf: Any) -> dict[str, Any]:
+    headers = enumerate(section_headers(elf))
+    sections = [elf.get_section(n) for n, header in headers if header.kind in _LINKING_SECTIONS]
+    return {section["sh_type"]: section for section in sections}
 
 
 def _undefined_symbols(sections: dict[str, Any]) -> Iterator[tuple[str, int]]:
