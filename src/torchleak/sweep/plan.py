@@ -101,7 +101,8 @@ def _plan_release(
     for request in _requests(scope.targets, absent):
         key, target = request.key(release), request.target
         judged = scope.verdicts and target is not IMPORT_TORCH
-        timed = scope.timings and (target.timed or scope.time_all) and request.device != "nullcuda"
+        timed = scope.timings and request.device != "nullcuda"
+        timed &= target.is_timed_by_default or scope.time_all
         timed &= not scope.is_first_look or request.variant == target.default_variant
         if reason := absent[request.device]:
             if judged and scope.devices:

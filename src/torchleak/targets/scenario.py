@@ -162,7 +162,15 @@ def _variant(entry: Any) -> Variant:
     about = str(fields.get("about", ""))
     # Scenarios written for 0.1 have no such field, and were told to begin `about` with this word.
     injected = fields.get("injected", about.startswith("Injected"))
-    return Variant(str(fields.get("role", "case")), about, bool(injected))
+    figure: Any = fields.get("figure")
+    return Variant(
+        role=str(fields.get("role", "case")),
+        about=about,
+        injected=bool(injected),
+        figure=figure if figure in ("peak", "time") else "leak",
+        belongs_to=_names(fields.get("for", ())),
+        warning=str(fields.get("warning", "")),
+    )
 
 
 def _devices(declared: Any) -> dict[str, str]:

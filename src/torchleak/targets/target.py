@@ -18,6 +18,12 @@ class Variant:
     about: str = ""
     injected: bool = False
     """The scenario plants the fault itself, so no release is to blame."""
+    figure: Literal["leak", "peak", "time"] = "leak"
+    """Where a case's fault shows: in its verdict, or in a cost that some releases have raised."""
+    belongs_to: tuple[str, ...] = ()
+    """The cases that a control or a workaround is for. Empty means all."""
+    warning: str = ""
+    """What can go wrong for someone who copies it."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,7 @@ class Target:
     upstream: Mapping[str, Any] = field(default_factory=dict)
     report_size_on: tuple[str, ...] = ()
     timed: bool = False
+    """It declares TIMED, as the five reports do."""
     timing_size: str = ""
     """A digest of its TIMING_SIZE, if it has one: the size at which time and peak are taken."""
     preload: tuple[str, ...] = ()
@@ -57,6 +64,10 @@ class Target:
     @property
     def default_variant(self) -> str | None:
         return next(iter(self.variants), None)
+
+    @property
+    def is_timed_by_default(self) -> bool:
+        return self.timed or any(variant.figure != "leak" for variant in self.variants.values())
 
     def role_on(self, device: str) -> str | None:
         """`home`, `control`, or None where the target does not apply."""
