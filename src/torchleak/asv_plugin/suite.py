@@ -132,6 +132,11 @@ class Benchmark:
             return math.nan if (found := self.figure.read(entry)) is None else found
         return value_without_figure(entry)
 
+    def shows(self, entry: Entry) -> bool:
+        """Whether this entry of its scenario is a point on its graph."""
+        fits = isinstance(entry, self.figure.kind) and entry.device in self.devices
+        return fits and entry.has_value and self.figure.read(entry) is not None
+
     def _command(self) -> str:
         if self.figure.kind is Timing:
             return f"torchleak run --scenario {self.target.name} --timings-only"

@@ -8,23 +8,61 @@ import tempfile
 from collections.abc import Iterator
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from urllib.parse import quote, urlencode
 
 from asv import util
 from asv.commands.publish import Publish
 
 from torchleak.asv_plugin.config import asv_config
+from torchleak.asv_plugin.suite import benchmarks_of
 from torchleak.asv_plugin.workspace import Workspace
 from torchleak.history.load import History
 from torchleak.history.machine import Machine
 from torchleak.site.names import slug
 from torchleak.support.errors import TorchleakError
 from torchleak.support.paths import results_dir, suite_dir
+from torchleak.targets.target import Target
 
 _FIRST_TAB = '<li id="nav-li-" '
+_BENCHMARKS = {
+    "leak": ("track_leaked_bytes_per_step",),
+    "stranded": ("track_stranded_bytes",),
+    "time": ("time_step", "time_import"),
+    "peak": ("track_peak_work_bytes", "peakmem_steps", "peakmem_import"),
+    "resident": ("peakmem_steps", "peakmem_import"),
+}
+"""For each figure the benchmarks that can show it, the best first."""
 
 
 def asv_name(machine: Machine) -> str:
     return machine.name if re.fullmatch(r"[\w.-]+", machine.name, re.ASCII) else slug(machine.name)
+
+
+def asv_link(
+    machine: Machine,
+    target: Target,
+    figure: str = "leak",
+    device: str | None = None,
+    variant: str | None = None,
+) -> str | None:
+    """From the site's root to asv's graph of `leak`, `stranded`, `time`, `peak` or `resident`.
+
+    None where that graph would be empty. Without a device or a variant, the page chooses.
+    """
+    entries = [
+        entry
+        for entry in (*machine.records, *machine.timings)
+        if entry.scenario == target.name
+        if device in (None, entry.device) and variant in (None, entry.variant)
+    ]
+    known = {benchmark.figure.name: benchmark for benchmark in benchmarks_of(target)}
+    for benchmark in filter(None, map(known.get, _BENCHMARKS[figure])):
+        if any(map(benchmark.shows, entries)):
+            chosen = {"device": device, "variant": variant}
+            query = {f"p-{axis}": repr(chosen[axis]) for axis in benchmark.axes if chosen[axis]}
+            query = {"machine": asv_name(machine), **query}
+            return f"asv/index.html#{quote(benchmark.name)}?{urlencode(query)}"
+    return None
 
 
 def write_asv_pages(history: History, folder: Path, results: Path | None = None) -> None:
