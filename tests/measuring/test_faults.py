@@ -28,6 +28,17 @@ def finish(process):
     return process.returncode, answer, err
 
 
+def test_a_slow_follow_up_is_waited_for(measure):
+    source = """
+        import time
+        def step(): pass
+        def follow_up():
+            time.sleep(0.5)
+            raise MemoryError
+    """
+    assert measure(source).record.details["follow_up"] == "out of memory"
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 60
     while not condition():

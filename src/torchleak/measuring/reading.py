@@ -12,6 +12,7 @@ from torchleak.measuring.outlook import outlook, unseen
 from torchleak.measuring.output import Output
 from torchleak.measuring.request import Request
 from torchleak.measuring.verdict_supervisor import VerdictSupervisor
+from torchleak.nullcuda import DEFAULT_CAPACITY
 from torchleak.protocol.jobs import Identity
 from torchleak.protocol.messages import (
     Environment,
@@ -116,6 +117,8 @@ def read_result(
     if (stopped := job.last(Stopped)) and stopped.follow_up_fits is not None:
         details["follow_up"] = "fits" if stopped.follow_up_fits else "out of memory"
         fate = "fitted" if stopped.follow_up_fits else "ran out of memory"
+        if request.device == "nullcuda":
+            fate += f" on a device of {format_bytes(request.capacity or DEFAULT_CAPACITY)}"
         notes.append(f"The follow-up allocation {fate}.")
 
     peaks = job.last(Peaks, pid)

@@ -6,7 +6,14 @@ from itertools import pairwise
 from torchleak.measuring.request import Request
 from torchleak.measuring.supervisor import Supervisor
 from torchleak.protocol.jobs import Identity, Reply
-from torchleak.protocol.messages import CensusTaken, Environment, Message, Reading, ScriptEnded
+from torchleak.protocol.messages import (
+    CensusTaken,
+    Environment,
+    Final,
+    Message,
+    Reading,
+    ScriptEnded,
+)
 from torchleak.support.progress import log
 from torchleak.verdict.benign import usual_rate
 from torchleak.verdict.judge import FAULTS, MIN_STEPS, Stop
@@ -59,6 +66,14 @@ class VerdictSupervisor(Supervisor):
             case ScriptEnded():
                 return self._after_script()
         return None
+
+    def is_time_to_kill(self) -> bool:
+        """A scenario that has its verdict still runs its follow_up, and then says that it ends."""
+        is_judged = self.request.target.kind == "scenario" and self.is_stopping and self.stops
+        is_in_time = time.monotonic() - self.heard_at <= self.request.step_timeout
+        if is_judged and is_in_time and not self.last(Final):
+            return self.tree.exceeds(self.request.cap)
+        return super().is_time_to_kill()
 
     def on_silence(self, seconds: float) -> None:
         if self.stops and self._all_are_done():
