@@ -32,6 +32,13 @@ UPSTREAM = {
     "introduced": None,
     "fixed": None,
     "also": ["https://github.com/pytorch/pytorch/issues/4661"],
+    "symptoms": [
+        "GPU memory stays allocated after del and gc.collect",
+        "CUDA out of memory",
+        "second-order gradients, gradient penalty or meta-learning",
+        "UserWarning: Using backward() with create_graph=True will create a reference cycle "
+        "between the parameter and its gradient which can cause a memory leak",
+    ],
 }
 
 

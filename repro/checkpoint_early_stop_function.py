@@ -41,6 +41,12 @@ UPSTREAM = {
     "device": "cuda",
     "introduced": None,
     "fixed": None,
+    "symptoms": [
+        "GPU memory grows at every step with activation or gradient checkpointing",
+        "CUDA out of memory",
+        "torch.utils.checkpoint with use_reentrant=False",
+        "custom torch.autograd.Function",
+    ],
 }
 PRELOAD = ("torch._dynamo",)
 

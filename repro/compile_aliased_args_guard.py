@@ -29,6 +29,11 @@ UPSTREAM = {
     "introduced": None,
     "fixed": None,
     "also": ["https://github.com/pytorch/pytorch/pull/148480"],
+    "symptoms": [
+        "inputs of a torch.compile function are never freed",
+        "memory grows after a recompilation or a graph break",
+        "Dynamo guards",
+    ],
 }
 PRELOAD = ("torch._dynamo",)
 

@@ -34,6 +34,11 @@ UPSTREAM = {
         "https://github.com/pytorch/pytorch/pull/124238",
         "https://github.com/pytorch/pytorch/pull/126235",
     ],
+    "symptoms": [
+        "a torch.compile model is never freed",
+        "GPU memory stays allocated after del model",
+        "Dynamo on Python 3.11",
+    ],
 }
 PRELOAD = ("torch._dynamo",)
 

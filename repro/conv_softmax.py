@@ -4,7 +4,7 @@ The forum thread "Element-wise operations between two convolution cause memory l
 be about fragmentation. The first convolution's 4 GiB result is freed as soon as the next operation
 has read it, and the caching allocator then carves the 128 MiB output from that free segment. A
 segment goes back to the driver only when all of it is free, so the small output pins the rest, and
-an 11 GiB tensor no longer fits on a 14 GiB card.
+an 11 GiB tensor no longer fits on a 14 GiB card. On 16 GiB as much is stranded, but it still fits.
 
 Nothing is stranded if the big intermediates outlive the output's allocation, or if a free block of
 the output's size happens to be there. The effect needs an output above 20 MiB, so the quick size
@@ -28,11 +28,13 @@ VARIANTS = {
     "manual_softmax": {
         "role": "control",
         "about": "Softmax written as exp over sum; the freed sum leaves a block for the output.",
+        "for": ["native_softmax"],
     },
     "no_elementwise": {"role": "control", "about": "Nothing between the two convolutions."},
     "scale_in_call": {
         "role": "workaround",
         "about": "Multiplying by 5 inside the second call keeps the first result alive until then.",
+        "for": ["scale_after_conv"],
     },
 }
 SIZES = {
@@ -47,6 +49,14 @@ UPSTREAM = {
     "device": "cuda",
     "introduced": None,
     "fixed": None,
+    "seen": "1.8.1",
+    "capacity": "14GiB",
+    "symptoms": [
+        "RuntimeError: CUDA out of memory. Tried to allocate",
+        "reserved memory is far above allocated memory",
+        "torch.cuda.empty_cache does not release memory",
+        "non-releasable memory in torch.cuda.memory_summary",
+    ],
 }
 REPORT_SIZE_ON = ("cuda",)
 TIMED = True

@@ -34,6 +34,11 @@ UPSTREAM = {
     "introduced": "1.13.0",
     "fixed": "2.2.0",
     "also": ["https://github.com/pytorch/pytorch/pull/114197"],
+    "symptoms": [
+        "memory grows on a Mac with Apple silicon",
+        "torch.mps.driver_allocated_memory keeps rising",
+        "Tensor.to with both a device and a dtype",
+    ],
 }
 TIMED = True
 # At the report's size, a step's time is that of the call and not of the copy.

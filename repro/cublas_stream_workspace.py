@@ -23,6 +23,7 @@ VARIANTS = {
     "clear_workspaces": {
         "role": "workaround",
         "about": "A new stream each step, then torch._C._cuda_clearCublasWorkspaces().",
+        "warning": "The call is private, and frees memory that a captured CUDA graph may use.",
     },
 }
 SIZES = {
@@ -40,6 +41,11 @@ UPSTREAM = {
     "also": [
         "https://github.com/pytorch/pytorch/issues/95668",
         "https://github.com/pytorch/pytorch/issues/184084",
+    ],
+    "symptoms": [
+        "GPU memory grows with each new torch.cuda.Stream or CUDA graph",
+        "torch.cuda.empty_cache does not release memory",
+        "memory stays allocated after a matmul",
     ],
 }
 

@@ -27,6 +27,11 @@ UPSTREAM = {
     "device": "cuda",
     "introduced": None,
     "fixed": None,
+    "symptoms": [
+        "GPU memory is not released after del model",
+        "memory is freed only by gc.collect",
+        "training several models in turn, as in a hyperparameter search",
+    ],
 }
 PRELOAD = ("torch._dynamo",)
 

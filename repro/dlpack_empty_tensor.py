@@ -32,6 +32,10 @@ UPSTREAM = {
         "https://github.com/pytorch/pytorch/issues/117273",
         "https://github.com/pytorch/pytorch/pull/117418",
     ],
+    "symptoms": [
+        "host RAM grows slowly with torch.from_dlpack",
+        "the DLPack deleter is never called for a zero-size tensor",
+    ],
 }
 
 

@@ -31,6 +31,11 @@ UPSTREAM = {
         "https://github.com/pytorch/pytorch/issues/188174",
         "https://github.com/pytorch/pytorch/pull/181792",
     ],
+    "symptoms": [
+        "host RAM grows at every optimizer.step in distributed training",
+        "Python objects pile up with DTensor parameters",
+        "DTensorSpec",
+    ],
 }
 PRELOAD = ("torch._dynamo",)
 

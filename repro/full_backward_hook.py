@@ -31,6 +31,11 @@ UPSTREAM = {
         "https://github.com/pytorch/pytorch/pull/82788",
         "https://github.com/pytorch/pytorch/issues/71068",
     ],
+    "symptoms": [
+        "CUDA out of memory",
+        "GPU memory grows at every step with register_full_backward_hook",
+        "second-order gradients or a gradient penalty",
+    ],
 }
 
 

@@ -31,6 +31,11 @@ UPSTREAM = {
     "device": "cpu",
     "introduced": None,
     "fixed": None,
+    "symptoms": [
+        "memory grows in forward passes that have no backward",
+        "in-place custom torch.autograd.Function with ctx.mark_dirty",
+        "gc.collect does not help",
+    ],
 }
 
 

@@ -21,6 +21,7 @@ VARIANTS = {
     "detached_view": {
         "role": "workaround",
         "about": "forward saves the view detached from its base.",
+        "warning": "Second derivatives no longer flow through the saved tensor.",
     },
 }
 SIZES = {"quick": {"shape": (128, 128)}, "report": {"shape": (64656, 640)}}
@@ -33,6 +34,12 @@ UPSTREAM = {
     "introduced": None,
     "fixed": None,
     "also": ["https://github.com/pytorch/pytorch/pull/95904"],
+    "symptoms": [
+        "CUDA out of memory",
+        "memory grows in forward passes that have no backward",
+        "ctx.save_for_backward in a custom torch.autograd.Function",
+        "gc.collect does not help",
+    ],
 }
 
 

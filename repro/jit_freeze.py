@@ -25,11 +25,23 @@ VARIANTS = {
     "trace_attribute": {"role": "case", "about": "Trace a module whose weight is an attribute."},
     "trace_freeze": {"role": "case", "about": "Trace, then freeze; the weight is a buffer."},
     "script_freeze": {"role": "case", "about": "Script, then freeze; the weight is a buffer."},
-    "trace_buffer": {"role": "control", "about": "Trace alone, with the weight as a buffer."},
-    "script_only": {"role": "control", "about": "Script alone, with the weight as a buffer."},
+    "trace_buffer": {
+        "role": "control",
+        "about": "Trace alone, with the weight as a buffer.",
+        "for": ["trace_attribute", "trace_freeze"],
+    },
+    "script_only": {
+        "role": "control",
+        "about": "Script alone, with the weight as a buffer.",
+        "for": ["script_freeze"],
+    },
     "drop_all_functions": {
         "role": "workaround",
         "about": "Trace with the attribute, then empty the global CompilationUnit.",
+        "for": ["trace_attribute"],
+        "warning": "It can crash the process (segmentation fault): on calling any TorchScript "
+        "module made before it, and on scripting the same class again unless the cache of module "
+        "types is reset too, as it is in the source.",
     },
 }
 # The weight has ten float32 columns: 16 MB and 400 MB.
@@ -42,6 +54,11 @@ UPSTREAM = {
     "introduced": None,
     "fixed": None,
     "also": ["https://github.com/pytorch/pytorch/issues/35600"],
+    "symptoms": [
+        "memory is not released after torch.jit.trace, torch.jit.script or torch.jit.freeze",
+        "host RAM (RSS) grows with each TorchScript model",
+        "del and gc.collect do not help",
+    ],
 }
 TIMED = True
 # A quarter of the report's: every step of a case keeps 100 MB.

@@ -30,6 +30,10 @@ UPSTREAM = {
     "device": "cpu",
     "introduced": None,
     "fixed": None,
+    "symptoms": [
+        "host RAM grows slowly when custom operators are registered again and again",
+        "torch.library.Library",
+    ],
 }
 
 

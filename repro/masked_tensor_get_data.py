@@ -26,6 +26,10 @@ UPSTREAM = {
     "device": "cpu",
     "introduced": None,
     "fixed": "2.6.0",
+    "symptoms": [
+        "memory grows with torch.masked.MaskedTensor",
+        "memory is freed only by gc.collect, or not at all",
+    ],
 }
 
 

@@ -32,6 +32,14 @@ UPSTREAM = {
     "introduced": None,
     "fixed": None,
     "also": ["https://github.com/pytorch/pytorch/pull/155730"],
+    "seen": "2.3.0",
+    "needs": "macOS before 15.4",
+    "symptoms": [
+        "RuntimeError: MPS backend out of memory",
+        "memory grows while training a CNN on a Mac with Apple silicon",
+        "torch.mps.driver_allocated_memory keeps rising",
+        "torch.nn.functional.max_pool2d",
+    ],
 }
 ALSO_REPORT_SIZE_ON = ("mps",)
 TIMED = True

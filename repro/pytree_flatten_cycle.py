@@ -32,6 +32,11 @@ UPSTREAM = {
     "introduced": None,
     "fixed": None,
     "also": ["https://github.com/keras-team/keras/pull/23111"],
+    "symptoms": [
+        "CUDA out of memory",
+        "GPU memory grows in Keras predict_on_batch with the torch backend",
+        "memory is freed only by gc.collect",
+    ],
 }
 
 

@@ -44,6 +44,10 @@ UPSTREAM = {
     "introduced": None,
     "fixed": None,
     "also": ["https://github.com/dotnet/TorchSharp/pull/1058"],
+    "symptoms": [
+        "ExternalException: CUDA out of memory. Tried to allocate",
+        "TorchSharp, .NET or C# leaks where Python does not",
+    ],
 }
 TIMED = True
 # A larger batch, as the thread suggests: 4 MiB a tensor.

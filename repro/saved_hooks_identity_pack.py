@@ -27,6 +27,11 @@ UPSTREAM = {
     "introduced": None,
     "fixed": None,
     "also": ["https://github.com/pytorch/pytorch/pull/153049"],
+    "symptoms": [
+        "GPU memory grows under saved_tensors_hooks",
+        "memory grows in forward passes that have no backward",
+        "gc.collect does not help",
+    ],
 }
 
 

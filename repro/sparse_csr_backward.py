@@ -20,6 +20,7 @@ VARIANTS = {
     "reset_grad": {
         "role": "workaround",
         "about": "The CSR gradient is set to None before each backward.",
+        "warning": "Gradients no longer add up over several backward passes.",
     },
 }
 SIZES = {"quick": {"side": 32}, "report": {"side": 32}}
@@ -30,6 +31,10 @@ UPSTREAM = {
     "device": "cpu",
     "introduced": None,
     "fixed": None,
+    "symptoms": [
+        "host RAM grows while training with a sparse CSR tensor",
+        "gradient accumulation",
+    ],
 }
 
 

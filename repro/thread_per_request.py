@@ -30,6 +30,10 @@ UPSTREAM = {
         "https://github.com/pytorch/pytorch/issues/24237",
         "https://github.com/pytorch/pytorch/issues/15502",
     ],
+    "symptoms": [
+        "host RAM (RSS) grows in an inference server with a thread for each request, such as Flask",
+        "multithreaded inference on the CPU",
+    ],
 }
 
 

@@ -29,6 +29,10 @@ UPSTREAM = {
     "introduced": None,
     "fixed": "2.10.0",
     "also": ["https://github.com/pytorch/pytorch/issues/149846"],
+    "symptoms": [
+        "memory stays high after saving a checkpoint or state_dict",
+        "memory is freed only by gc.collect",
+    ],
 }
 
 

@@ -53,6 +53,7 @@ def test_leads_with_its_case_and_has_a_control(scenario):
     for name, variant in scenario.variants.items():
         assert re.fullmatch(r"[a-z][a-z0-9_]*", name)
         assert variant.about
+        assert all(scenario.variants[case].role == "case" for case in variant.belongs_to)
 
 
 def test_both_sizes_set_the_same_parameters(scenario):
@@ -74,7 +75,8 @@ def test_is_at_home_on_a_real_device(scenario):
 
 def test_says_what_upstream_claims(scenario):
     upstream = scenario.upstream
-    assert set(upstream) - {"also"} == {"url", "claim", "device", "introduced", "fixed"}
+    optional = {"also", "symptoms", "seen", "needs", "capacity"}
+    assert set(upstream) - optional == {"url", "claim", "device", "introduced", "fixed"}
     assert upstream["claim"]
     assert upstream["device"] in ("cpu", "cuda", "mps")
     for link in filter(None, [upstream["url"], *upstream.get("also", [])]):
