@@ -28,10 +28,11 @@ class Wheels:
         self.folder = folder
         folder.mkdir()
 
-    def add(self, name, version, requires=(), source="", padding=0):
+    def add(self, name, version, requires=(), source="", padding=0, files=()):
         module = name.replace("-", "_")
         info = f"{module}-{version}.dist-info"
         files = {
+            **dict(files),
             f"{module}/__init__.py": f"__version__ = {version!r}\n{ANYTHING}\n{source}",
             f"{module}/padding": "x" * padding,
             f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
