@@ -64,7 +64,7 @@ def test_both_sizes_set_the_same_parameters(scenario):
 def test_a_timing_size_sets_them_too_wherever_one_is_timed(scenario):
     declared = re.findall(r"^TIMING_SIZE = (.*)", scenario.source, re.MULTILINE)
     parameters = [ast.literal_eval(size).keys() for size in declared]
-    assert parameters == [scenario.sizes["quick"].keys()] * scenario.timed
+    assert parameters == [scenario.sizes["quick"].keys()] * scenario.is_timed_by_default
 
 
 def test_is_at_home_on_a_real_device(scenario):
