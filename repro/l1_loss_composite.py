@@ -5,6 +5,9 @@ and autograd now differentiates the subtraction, the absolute value and the mean
 difference is saved for the backward pass, and the mean's gradient, the signs and their product can
 be alive beside it. It matters where the prediction is large, as with images or volumes. mse_loss
 kept its own backward function.
+
+The control does not move with that change, but has a smaller step of its own: on many releases the
+scalar that mse_loss returns keeps a storage of the prediction's size.
 """
 
 from __future__ import annotations
