@@ -26,6 +26,7 @@ UPSTREAM = {
     "device": "cuda",
     "introduced": None,
     "fixed": None,
+    "seen": "2.9.0",
     "also": ["https://github.com/pytorch/pytorch/pull/172611"],
     "symptoms": [
         "torch.utils.dlpack.to_dlpack",

@@ -68,6 +68,11 @@ def lacking(release):
     }
 
 
+def compiles_native_code(name):
+    """That takes too long for the default suite, so a `long` test has to run it."""
+    return "from torch._inductor import" in (CHECKOUT / "repro" / f"{name}.py").read_text()
+
+
 def assert_all_step(python, folder, labels):
     outcomes = json.loads(output_of(python, "-c", STEP_EVERY_VARIANT, folder, *labels)[-1])
     assert outcomes.keys() == set(labels)
@@ -81,7 +86,7 @@ def test_every_variant_steps_on_the_cpu(real_python, real_release):
     labels = {
         f"{scenario['name']}:{variant}"
         for scenario in listed["scenarios"]
-        if "cpu" in scenario["devices"]
+        if "cpu" in scenario["devices"] and not compiles_native_code(scenario["name"])
         for variant in scenario["variants"]
     }
     assert "jit_freeze:trace_freeze" in labels
