@@ -1,8 +1,9 @@
 """A post-accumulate-grad hook that refers to its parameter keeps it for good.
 
 A hook that steps an optimizer during backward refers to the parameter, which refers to the hook.
-A tensor shows the hooks of register_hook to Python's collector, which can free such a cycle, but
-not those of register_post_accumulate_grad_hook. Removing the hook by its handle breaks the cycle.
+A tensor holds its dict of hooks twice: from Python, and from a C++ hook object. For register_hook
+it shows both references to the collector, which can then free the cycle. For these hooks it shows
+only the first, so the dict seems to be in use. Removing the hook by its handle breaks the cycle.
 """
 
 from __future__ import annotations
