@@ -181,7 +181,7 @@ def check_asv_pages(page, address):
     page.wait_for_load_state("networkidle")
     page.locator("#main-graph canvas").first.wait_for()
     page.goto(f"{address}#mine.track_it?machine=laptop")
-    page.locator("#graphdisplay-navigation a, .btn", has_text="class=planted").first.wait_for()
+    page.locator("#graphdisplay-navigation .btn", has_text="class=planted").first.wait_for()
     assert page.locator(".planted").count() == 0
 
 

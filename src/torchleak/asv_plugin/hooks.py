@@ -34,7 +34,7 @@ from torchleak.asv_plugin.discovery import Discovery
 from torchleak.asv_plugin.export import export_results
 from torchleak.asv_plugin.history import release_of
 from torchleak.asv_plugin.noise import stats_of_result
-from torchleak.asv_plugin.publisher import refuse_foreign_pages
+from torchleak.asv_plugin.publisher import finish_pages, refuse_foreign_pages, site_around
 from torchleak.asv_plugin.spawner import ReleaseSpawner
 from torchleak.asv_plugin.workspace import Workspace
 from torchleak.measuring.archive import Archive
@@ -189,8 +189,11 @@ def _compare(stock: Stock, conf: Any, arguments: Namespace) -> int | None:
 
 def _publish(stock: Stock, conf: Any, arguments: Namespace) -> int | None:
     conf.html_dir = arguments.html_dir or conf.html_dir
-    refuse_foreign_pages(Path(conf.html_dir))
-    return _read(stock, conf, arguments)
+    html = Path(conf.html_dir)
+    refuse_foreign_pages(html)
+    status = _read(stock, conf, arguments)
+    finish_pages(html, site_around(html))
+    return status
 
 
 def _preview(stock: Stock, conf: Any, arguments: Namespace) -> int | None:

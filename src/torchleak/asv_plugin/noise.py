@@ -1,11 +1,8 @@
-"""Gives asv the interval of each figure, and keeps what lies within it off the Regressions page."""
+"""Gives asv the interval of each figure."""
 
-import math
-from collections.abc import Iterable
-from statistics import median_high, quantiles
+from statistics import quantiles
 from typing import Any
 
-from asv.graph import Graph
 from asv_runner.statistics import compute_stats
 
 from torchleak.verdict.estimate import Estimate
@@ -30,20 +27,3 @@ def as_result(estimate: Estimate) -> dict[str, Any]:
 def stats_of_result(samples: list[float], number: int | dict[str, float]) -> tuple[Any, Any]:
     value, stats = compute_stats(samples, 1 if isinstance(number, dict) else number)
     return value, number if isinstance(number, dict) else stats
-
-
-def widen_steps(graphs: Iterable[Graph]) -> None:
-    """asv knows only how a step's points scatter, and a short step's do not."""
-    for graph in graphs:
-        data, steps = graph.get_data(), graph.get_steps()
-        for index, series in enumerate([steps] if graph.scalar_series else steps):
-            # A weight is 2 / the interval's width, and None for a figure that has no interval.
-            weights = {at: w if graph.scalar_series else w[index] for at, _, w in data}
-            widths = {at: 2 / w for at, w in weights.items() if w and math.isfinite(w)}
-            series[:] = [_widened(step, widths) for step in series] if widths else series[-1:]
-
-
-def _widened(step: tuple[Any, ...], widths: dict[int, float]) -> tuple[Any, ...]:
-    left, right, value, least, error = step
-    own = [width for revision, width in widths.items() if left <= revision < right]
-    return left, right, value, least, max(error, median_high(own or [error]))

@@ -35,6 +35,11 @@ class Figure:
         prefix = self.name.partition("_")[0]
         return "peakmemory" if prefix == "peakmem" else prefix
 
+    @property
+    def fault(self) -> str:
+        """The `Variant.figure` whose faults it shows."""
+        return "time" if self.asv_type == "time" else "peak" if "peak" in self.name else "leak"
+
 
 def host_peak(record: Record) -> Estimate | None:
     """A verdict's is read from resident memory."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import json
 import re
 import tempfile
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from asv import util
 from asv.commands.publish import Publish
 
 from torchleak.asv_plugin.config import asv_config
+from torchleak.asv_plugin.publisher import finish_pages
 from torchleak.asv_plugin.suite import benchmarks_of
 from torchleak.asv_plugin.workspace import Workspace
 from torchleak.history.load import History
@@ -21,9 +21,9 @@ from torchleak.history.machine import Machine
 from torchleak.site.names import slug
 from torchleak.support.errors import TorchleakError
 from torchleak.support.paths import results_dir, suite_dir
+from torchleak.targets.catalogue import IMPORT_TORCH
 from torchleak.targets.target import Target
 
-_FIRST_TAB = '<li id="nav-li-" '
 _BENCHMARKS = {
     "leak": ("track_leaked_bytes_per_step",),
     "stranded": ("track_stranded_bytes",),
@@ -82,7 +82,8 @@ def write_asv_pages(history: History, folder: Path, results: Path | None = None)
                 Publish.run(asv_config(workspace.folder, folder), pull=False)
         except util.UserError as error:
             raise TorchleakError(f"asv could not publish: {error}. The old site is kept.") from None
-    _join_site(folder)
+    names = (target.name for target in (*history.targets, IMPORT_TORCH))
+    finish_pages(folder, {name: f"scenarios/{slug(name)}.html" for name in names})
 
 
 @contextlib.contextmanager
@@ -94,17 +95,3 @@ def _in_one_process() -> Iterator[None]:
         yield
     finally:
         util.get_multiprocessing_pool = original
-
-
-def _join_site(folder: Path) -> None:
-    """Link back to the matrix, and bundle the JSON as a script, which file:// pages may load."""
-    files = {
-        path.relative_to(folder).as_posix(): path.read_text(encoding="utf-8")
-        for path in sorted(folder.rglob("*.json"))
-    }
-    (folder / "bundle.js").write_text(f"window.asvFiles = {json.dumps(files)};\n")
-    front = folder / "index.html"
-    page = front.read_text(encoding="utf-8")
-    page = page.replace("</head>", '<script src="../static/asv-from-disk.js"></script></head>')
-    page = page.replace(_FIRST_TAB, f'<li><a href="../index.html">Leak matrix</a></li>{_FIRST_TAB}')
-    front.write_text(page, encoding="utf-8")

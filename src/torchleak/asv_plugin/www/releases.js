@@ -1,45 +1,89 @@
-// Adjusts asv's pages to a history of releases, without editing asv's own scripts.
+// Adjusts asv's pages to a history of releases, without editing asv's own scripts. This file has
+// what all pages share: words, units, the bar at the top, and the means to hook into asv.
 "use strict";
 
-(function () {
-  // asv hands descriptions to tooltips as HTML. They come from scenario files: keep them text.
-  const tooltip = $.fn.tooltip;
-  $.fn.tooltip = Object.assign(function (options) {
-    if (options && options.html && typeof options.title === "string") {
-      options = { ...options, html: false, title: options.title.replace(/<br\s*\/?>/g, "\n") };
-    }
-    return tooltip.call(this, options);
-  }, tooltip);
+const torchleak = {
+  /** Replaces owner[name] by around(stock, ...arguments). */
+  wrap(owner, name, around) {
+    const stock = owner[name];
+    owner[name] = Object.assign(function (...values) {
+      return around.call(this, stock.bind(this), ...values);
+    }, stock);
+  },
 
-  // Where labels would still touch, x.y.0 releases win over patches.
-  function thinLabels(graph) {
-    const labels = [...graph.querySelectorAll(':scope > div[style*="-2ex"]')];
-    const isPatch = (label) => !label.textContent.endsWith(".0");
-    const taken = [];
-    for (const label of labels.sort((a, b) => isPatch(a) - isPatch(b))) {
-      const left = parseFloat(label.style.left);
-      label.hidden = taken.some((other) => Math.abs(other - left) < 13);
-      if (!label.hidden) taken.push(left);
-    }
+  /** Runs around(show, params) in place of one of asv's pages. */
+  aroundPage(page, around) {
+    $(() => torchleak.wrap($.asv, "register_page", (stock, name, show) => {
+      stock(name, name === page ? (params) => around(show, params) : show);
+    }));
+  },
+
+  /** Adds parameters to the address, and no entry to the browser's history. */
+  complete(params, added) {
+    const info = $.asv.parse_hash_string(location.hash);
+    Object.assign(info.params, added);
+    history.replaceState(null, "", $.asv.format_hash_string(info));
+    Object.assign(params, added);
+  },
+
+  /** Mends what asv draws under `selector`, each time that it has drawn. */
+  onChange(selector, mend) {
+    $(() => {
+      const element = document.querySelector(selector);
+      const observer = new MutationObserver(() => {
+        mend(element);
+        observer.takeRecords();
+      });
+      observer.observe(element, { childList: true, subtree: true });
+    });
+  },
+
+  UNITS: {
+    bytes: { B: 1, KiB: 2 ** 10, MiB: 2 ** 20, GiB: 2 ** 30, TiB: 2 ** 40 },
+    seconds: { ns: 1e-9, "µs": 1e-6, ms: 1e-3, s: 1 },
+  },
+
+  /** The name and size of the unit to write `value` in. */
+  unitFor(value, unit) {
+    const units = Object.entries(torchleak.UNITS[unit] ?? { [unit === "unit" ? "" : unit]: 1 });
+    const fitting = units.findLast(([, size]) => Math.abs(value) >= size);
+    return fitting ?? units.find(([, size]) => !value && size === 1) ?? units[0];
+  },
+
+  amount(value, unit) {
+    const [name, size] = torchleak.unitFor(value, unit);
+    const scaled = value / size;
+    const digits = Math.abs(scaled) >= 100 ? Math.round(scaled) : Number(scaled.toPrecision(3));
+    return `${digits} ${name}`.trim();
+  },
+
+  /** asv's word in its own labels. Names of benchmarks and parameters never come here. */
+  inReleases(text) {
+    return text.replace(/\bcommit(?=s?\b)/g, "release").replace(/\bCommit(?=s?\b)/g, "Release");
+  },
+
+  linkToScenario(benchmark, text) {
+    const page = torchleakSite?.[benchmark.scenario];
+    return page ? $("<a>", { href: `../${page}`, text }) : null;
+  },
+};
+
+// asv hands descriptions to tooltips as HTML. They come from scenario files: keep them text.
+torchleak.wrap($.fn, "tooltip", (stock, options) => {
+  if (options?.html && typeof options.title === "string") {
+    options = { ...options, html: false, title: options.title.replace(/<br\s*\/?>/g, "\n") };
   }
+  return stock(options);
+});
 
-  // A leak where there was none has no ratio.
-  function nameNewLeaks(page) {
-    for (const cell of page.querySelectorAll("td")) {
-      if (cell.textContent === "Infinityx") {
-        cell.dataset.sortValue = "Infinityx";
-        cell.textContent = "new";
-      }
-    }
+$(() => {
+  $.asv.pretty_unit = torchleak.amount;
+  if (torchleakSite) {
+    $("#nav-li-").before('<li><a href="../index.html">Leak matrix</a></li>');
   }
-
-  function onChange(id, mend) {
-    const element = document.getElementById(id);
-    new MutationObserver(() => mend(element)).observe(element, { childList: true });
-  }
-
-  $(function () {
-    onChange("main-graph", thinLabels);
-    onChange("regressions-body", nameNewLeaks);
-  });
-})();
+  $("#nav .navbar-text").parent().addClass("credit").appendTo("#nav > ul");
+  torchleak.wrap($.asv, "register_page", (stock, name, show) => stock(name, (params) => {
+    show(params);
+    document.title = `${$("#title").text()} · torchleak`;
+  }));
+});
