@@ -1,22 +1,14 @@
 import resource
 import signal
 import socket
-import time
 from pathlib import Path
 
 import psutil
 import pytest
-from sweep.tiny_project import contents
+from sweep.tiny_project import contents, wait_until
 
 RUN = ("--torch", "2.8.0", "--device", "cpu", "--verdicts-only", "--jobs", "1")
 BOTH = (*RUN, "--scenario", "registry", "--scenario", "moody")
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def has_ended(process):

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 import venv
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import pytest
 from torchleak.environments.store import Entry, Manifest
 from torchleak.records.model import FORMAT, Record, Timing
 from torchleak.records.store import Store
-from torchleak.support.paths import shipped_dir
+from torchleak.support.paths import cache_dir, shipped_dir
 from torchleak.targets.catalogue import catalogued
 from torchleak.verdict.judge import METHOD
 
@@ -66,9 +67,9 @@ class Project:
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
         return subprocess.Popen([sys.executable, "-m", *command], text=True, **pipes, **options)
 
-    def call(self, *command, status=0, **options):
+    def call(self, *command, status=0, timeout=300, **options):
         process = self.start(*command, **options)
-        out, err = process.communicate(timeout=300)
+        out, err = process.communicate(timeout=timeout)
         assert process.returncode == status, out + err
         assert "Traceback" not in out + err
         return out, err
@@ -149,6 +150,17 @@ def project(tmp_path, monkeypatch):
     for release in ("2.8.0", "2.9.0"):
         install(release)
     return Project(folder)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def job_folders():
+    return list(cache_dir().glob("torchleak-jobs/*"))
 
 
 def contents(folder: Path):

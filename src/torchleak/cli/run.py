@@ -2,14 +2,17 @@
 
 import argparse
 import re
+import signal
 from pathlib import Path
 
 from torchleak.cli.console import notify, out, print_json, say, show
 from torchleak.cli.folders import add_results_option, add_site_option
 from torchleak.cli.options import add_machine_option, positive_seconds
 from torchleak.measuring.archive import Archive
+from torchleak.records.machine import chosen_name
 from torchleak.releases.spec import parse_spec
 from torchleak.report.sweep import (
+    machines_of,
     outlook,
     progress,
     summary,
@@ -17,9 +20,9 @@ from torchleak.report.sweep import (
     warn_of_unusual_conditions,
 )
 from torchleak.site.folder import refuse_foreign
-from torchleak.support.errors import Unavailable, UsageError
-from torchleak.sweep.parallel import default_jobs
+from torchleak.support.errors import TorchleakError, Unavailable, UsageError
 from torchleak.sweep.plan import (
+    Plan,
     Scope,
     choose_targets,
     default_anchor,
@@ -27,8 +30,8 @@ from torchleak.sweep.plan import (
     plan_releases,
     shard_of,
 )
-from torchleak.sweep.runner import sweep
-from torchleak.sweep.timer import Timer
+from torchleak.sweep.runner import Order, sweep
+from torchleak.sweep.slurm.settings import parse_setting
 from torchleak.targets.target import DEVICES
 from torchleak.verdict.judge import Limits
 
@@ -76,43 +79,102 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f"(default: {Limits.budget:g}; for a bare run, {_BRIEF_TIMING_SECONDS:g})",
     )
     add("--jobs", type=_jobs, metavar="N", help="verdicts at once (default: one a core, up to 4)")
+    add(
+        "--executor",
+        choices=("local", "slurm"),
+        default="local",
+        help="slurm submits a job for each release (default: local)",
+    )
+    add(
+        "--slurm",
+        action="append",
+        default=[],
+        type=parse_setting,
+        metavar="KEY=VALUE",
+        help="an option of sbatch, such as partition=gpu, gpus=1 or time=02:00:00; repeatable",
+    )
     add("--no-publish", action="store_true", help="leave the site as it is")
     add("--json", action="store_true", help="print one JSON object")
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.slurm and options.executor != "slurm":
+        raise UsageError("--slurm has no effect on a local run. Add --executor slurm.")
     scope = _read_scope(options)
     releases = default_releases() if options.torch is None else parse_spec(options.torch)
     archive = Archive(options.machine, options.results)
     site = None if options.no_publish else options.html
     _refuse_foreign_folders(archive, site)
-    plans = plan_releases(archive, shard_of(releases, *options.shard), scope)
-    notify(outlook(plans, archive.machine))
-    warn_of_unusual_conditions()
     budget = _BRIEF_TIMING_SECONDS if scope.is_first_look else Limits.budget
-    with Timer(archive, default_anchor(releases), options.timing_budget or budget) as timer:
-        jobs = options.jobs or default_jobs()
-        sweep(archive, plans, jobs, timer, lambda *step: notify(progress(*step)))
-    if plans and all(plan.failure and not plan.reused for plan in plans):
+    order = Order(scope, default_anchor(releases), options.timing_budget or budget, options.jobs)
+    execute = _on_slurm if options.executor == "slurm" else _locally
+    plans = execute(archive, shard_of(releases, *options.shard), order, options)
+    if plans and all((plan.failure or plan.unfinished) and not _has_any(plan) for plan in plans):
         if options.json:
-            print_json({"machine": archive.machine, **summary(plans), "site": None})
+            print_json({**summary(plans, archive.machine), "site": None})
+        _fail_if_unfinished(plans)
         raise Unavailable("no release could be installed, so nothing was measured.")
 
     if not options.json:
         show(table_lines(plans, scope.targets, out.width))
     page = _derive(archive.history.root, site)
     if options.json:
-        print_json({"machine": archive.machine, **summary(plans), "site": page and str(page)})
-        return 0
+        print_json({**summary(plans, archive.machine), "site": page and str(page)})
+    else:
+        _say_where(archive, plans, page, options)
+    _fail_if_unfinished(plans)
+    return 0
+
+
+def _locally(
+    archive: Archive, releases: list[str], order: Order, options: argparse.Namespace
+) -> list[Plan]:
+    plans = plan_releases(archive, releases, order.scope)
+    notify(outlook(plans, archive.machine))
+    warn_of_unusual_conditions()
+    sweep(archive, plans, order, lambda step: notify(progress(step)))
+    return plans
+
+
+def _on_slurm(
+    archive: Archive, releases: list[str], order: Order, options: argparse.Namespace
+) -> list[Plan]:
+    from torchleak.sweep.slurm.controller import sweep_on_slurm
+    from torchleak.sweep.slurm.machines import Machines
+
+    # A lost connection is no reason to cancel the jobs: the same command takes them up again.
+    if signal.getsignal(signal.SIGHUP) is signal.default_int_handler:
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    warn_of_unusual_conditions()
+    machines = Machines(archive, is_chosen=bool(chosen_name(options.machine)))
+    settings = dict(options.slurm)
+    return sweep_on_slurm(machines, releases, order, settings, lambda step: notify(progress(step)))
+
+
+def _has_any(plan: Plan) -> bool:
+    return bool(plan.reused or plan.measured)
+
+
+def _fail_if_unfinished(plans: list[Plan]) -> None:
+    if given_up := [plan for plan in plans if plan.unfinished]:
+        raise TorchleakError(
+            f"Slurm did not finish torch {', '.join(plan.release for plan in given_up)}. "
+            f"Finished measurements are kept; run it again to resume. {given_up[0].unfinished}"
+        )
+
+
+def _say_where(
+    archive: Archive, plans: list[Plan], page: Path | None, options: argparse.Namespace
+) -> None:
     say()
     if left_out := [plan.release for plan in plans if plan.failure]:
         say(f"Could not be installed: {', '.join(left_out)}")
     if _is_first_look(options):
         say("These are the five reports, each timed in its first case. --torch SPEC measures all.")
-    say(f"Results: {archive.history.root / archive.machine}")
+    for machine in machines_of(plans) or [archive.machine]:
+        say(f"Results: {archive.history.root / machine}")
     if page:
         say(f"Site: {page.absolute().as_uri()} (`torchleak preview` serves it with asv's graphs)")
-    return 0
 
 
 def _is_first_look(options: argparse.Namespace) -> bool:

@@ -42,9 +42,9 @@ def conditions(target: Target, modules: Iterable[str]) -> str:
     return hashlib.sha256(ascii((system, os.getcwd(), variables, files)).encode()).hexdigest()[:16]
 
 
-def is_of_this_system(entry: Entry) -> bool:
+def is_of_this_system(entry: Entry, system: str | None = None) -> bool:
     """An upgrade of macOS or of the C library can bring a leak, or mend one."""
-    return entry.os in ("", operating_system())
+    return entry.os in ("", system or operating_system())
 
 
 def still_holds(entry: Entry, target: Target, extras: Mapping[str, str] | None = None) -> bool:

@@ -1,8 +1,11 @@
 """`machine.json`: the hardware behind a machine's timings, in the form that asv reads."""
 
+import hashlib
 import json
 import os
 import platform
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,7 @@ from torchleak.support.files import write_atomically
 from torchleak.support.progress import log
 
 MACHINE_FILE = "machine.json"
+_NVIDIA_GPUS = Path("/proc/driver/nvidia/gpus")
 
 
 def read_description(folder: Path) -> dict[str, Any] | None:
@@ -45,16 +49,35 @@ def write_description(folder: Path, fields: dict[str, Any]) -> None:
 
 def describe_this_machine(store: Store, machine: str) -> None:
     """The first description stands, so that measuring under a shared name rewrites nothing."""
-    from asv.util import get_cpu_info
-
     folder = store.root / machine
     with store.lock(machine):
-        if "cpu" not in (read_description(folder) or {}):
-            fields = {
-                "os": operating_system(),
-                "arch": platform.machine(),
-                "cpu": get_cpu_info(),
-                "num_cpu": str(os.cpu_count()),
-                "ram": str(psutil.virtual_memory().total),
-            }
-            write_description(folder, fields)
+        if read_hardware(folder) is None:
+            write_description(folder, this_hardware())
+
+
+def read_hardware(folder: Path) -> dict[str, Any] | None:
+    """None too for a description that was derived from records, and so names no hardware."""
+    fields = read_description(folder)
+    return fields if fields and "cpu" in fields else None
+
+
+def this_hardware() -> dict[str, Any]:
+    from asv.util import get_cpu_info
+
+    fields = {
+        "os": operating_system(),
+        "arch": platform.machine(),
+        "cpu": get_cpu_info(),
+        "num_cpu": str(os.cpu_count()),
+        "ram": str(psutil.virtual_memory().total),
+    }
+    about_gpus = "".join(path.read_text() for path in _NVIDIA_GPUS.glob("*/information"))
+    if models := sorted(set(re.findall(r"^Model:\s*(.+)", about_gpus, re.MULTILINE))):
+        fields["gpu"] = ", ".join(models)
+    return fields
+
+
+def kind_of(hardware: Mapping[str, Any]) -> str:
+    """Equal for computers whose timings compare. Not by `ram`, which varies among like ones."""
+    traits = [hardware.get(name) for name in ("os", "arch", "cpu", "num_cpu", "gpu")]
+    return hashlib.sha256(ascii(traits).encode()).hexdigest()[:6]

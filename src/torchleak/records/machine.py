@@ -22,7 +22,7 @@ def machine_name(chosen: str | None = None, *, create: bool = True) -> str:
 
     Without `create` nothing is written, and a machine that never measured has no lasting name.
     """
-    name = chosen or os.environ.get("TORCHLEAK_MACHINE")
+    name = chosen_name(chosen)
     if not name:
         return f"{platform.system().lower()}-{platform.machine()}-{_machine_id(create)}"
     if not _NAME.fullmatch(name):
@@ -31,6 +31,10 @@ def machine_name(chosen: str | None = None, *, create: bool = True) -> str:
             "underscores, starting with a letter or digit"
         )
     return name
+
+
+def chosen_name(option: str | None) -> str | None:
+    return option or os.environ.get("TORCHLEAK_MACHINE")
 
 
 def operating_system() -> str:

@@ -24,13 +24,20 @@ def merge(sources: Sequence[Path], into: Path) -> int:
         if source.root.resolve() == into.resolve():
             continue
         for machine in source.machines():
-            with target.lock(machine):
-                target.repair(machine)
-                for release in source.releases(machine):
-                    added += _merge_file(source, target, machine, release)
-                _merge_description(source.root / machine, into / machine)
+            added += merge_machine(source, machine, target, machine)
         added += _merge_own_results(source.root, into)
     return added
+
+
+def merge_machine(source: Store, machine: str, target: Store, name: str) -> int:
+    """One machine's records, which the target keeps under `name`."""
+    theirs, ours = source.root / machine, target.root / name
+    with target.lock(name):
+        target.repair(name)
+        _merge_description(theirs, ours)
+        source.load(machine)  # names what is damaged
+        files = [f"{release}.jsonl" for release in source.releases(machine)]
+        return sum(_merge_file(theirs / file, ours / file) for file in files)
 
 
 def _open(folder: Path) -> Store:
@@ -44,14 +51,13 @@ def _open(folder: Path) -> Store:
     raise UsageError(f"{folder} {cause}. Name the results/ folder that `torchleak run` wrote.")
 
 
-def _merge_file(source: Store, target: Store, machine: str, release: str) -> int:
+def _merge_file(source: Path, target: Path) -> int:
     """Line by line, so that fields and formats that this torchleak does not know come along."""
-    source.load(machine, release)  # names what is damaged
-    theirs, ours = (_lines(store.root / machine / f"{release}.jsonl") for store in (source, target))
+    theirs, ours = _lines(source), _lines(target)
     if new := theirs.keys() - ours.keys():
         # In order of time, so that the order of merging makes no difference.
         lines = [line for _, line in sorted({**theirs, **ours}.items())]
-        write_atomically(target.root / machine / f"{release}.jsonl", b"\n".join(lines) + b"\n")
+        write_atomically(target, b"\n".join(lines) + b"\n")
     return len(new)
 
 

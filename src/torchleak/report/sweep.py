@@ -8,13 +8,13 @@ import msgspec
 from rich.text import Text
 
 from torchleak.measuring.request import Request
-from torchleak.records.model import Entry, Record, Timing
+from torchleak.records.model import Record, Timing
 from torchleak.report.costs import entry_name, time_text
 from torchleak.report.finding import VERDICT_STYLES, as_json, figure
 from torchleak.report.lines import Lines, line
 from torchleak.support.progress import log
 from torchleak.support.units import format_bytes
-from torchleak.sweep.plan import Plan
+from torchleak.sweep.plan import Plan, Step
 from torchleak.targets.catalogue import IMPORT_TORCH
 from torchleak.targets.target import DEVICES, Target
 
@@ -41,14 +41,14 @@ def warn_of_unusual_conditions() -> None:
         )
 
 
-def progress(plan: Plan, entry: Entry) -> str:
-    total = len(plan.to_judge) + len(plan.to_time)
+def progress(step: Step) -> str:
+    entry = step.entry
     if isinstance(entry, Record):
         outcome = f"{entry.verdict} {figure(entry)}".strip()
     else:
         outcome = _timing(entry) if isinstance(entry, Timing) and entry.seconds else "no timing"
     cause = "" if entry.has_value else f": {entry.reason}"
-    return f"[{plan.release} {plan.measured}/{total}] {entry_name(entry)}: {outcome}{cause}"
+    return f"[{step.release} {step.number}/{step.total}] {entry_name(entry)}: {outcome}{cause}"
 
 
 def table_lines(plans: Sequence[Plan], targets: Sequence[Target], width: int) -> Lines:
@@ -72,16 +72,28 @@ def table_lines(plans: Sequence[Plan], targets: Sequence[Target], width: int) ->
                 cells = [found.get((device, target.name, name, release)) for release in releases]
                 rows.append((label, [_cell(record) for record in cells]))
         yield from _grid_lines(device, releases, rows, width)
-    yield from _timing_lines(plans, width)
+    machines = machines_of(plans)
+    for machine in machines:
+        title = f"time, resident on {machine}" if machines[1:] else "time, resident"
+        yield from _timing_lines(title, [plan for plan in plans if plan.machine == machine], width)
     yield from _reason_lines(plans)
 
 
-def summary(plans: Sequence[Plan]) -> dict[str, Any]:
+def machines_of(plans: Sequence[Plan]) -> list[str]:
+    """Several only on a cluster, where the nodes are unlike."""
+    return list(dict.fromkeys(plan.machine for plan in plans if plan.records or plan.timings))
+
+
+def summary(plans: Sequence[Plan], machine: str) -> dict[str, Any]:
+    machines = machines_of(plans)
     return {
+        "machine": machines[0] if len(machines) == 1 else machine,
+        "machines": {plan.release: plan.machine for plan in plans},
         "releases": [plan.release for plan in plans],
         "measured": sum(plan.measured for plan in plans),
         "reused": sum(plan.reused for plan in plans),
         "not_installed": {plan.release: plan.failure for plan in plans if plan.failure},
+        "not_finished": {plan.release: plan.unfinished for plan in plans if plan.unfinished},
         "verdicts": [as_json(r) for plan in plans for r in sorted(plan.records, key=entry_name)],
         "timings": [
             msgspec.structs.asdict(t)
@@ -119,7 +131,7 @@ def _grid_lines(title: str, releases: list[str], rows: list[Row], width: int) ->
             yield row
 
 
-def _timing_lines(plans: Sequence[Plan], width: int) -> Lines:
+def _timing_lines(title: str, plans: Sequence[Plan], width: int) -> Lines:
     timings = [timing for plan in plans for timing in plan.timings if timing.time]
     cells = {(entry_name(timing), timing.torch): Text(_timing(timing)) for timing in timings}
     releases = [plan.release for plan in plans if plan.release in {t.torch for t in timings}]
@@ -128,7 +140,7 @@ def _timing_lines(plans: Sequence[Plan], width: int) -> Lines:
         for name in dict.fromkeys(name for name, _ in cells)
     ]
     if rows:
-        yield from _grid_lines("time, resident", releases, rows, width)
+        yield from _grid_lines(title, releases, rows, width)
 
 
 def _reason_lines(plans: Sequence[Plan]) -> Lines:

@@ -17,7 +17,7 @@ from torchleak.records.model import Record
 from torchleak.support.units import GIB
 
 # torch, its warm servers, and the 1 GiB that a leak may pile up.
-_MEMORY_PER_JOB = 3 * GIB
+MEMORY_PER_JOB = 3 * GIB
 _MOST_JOBS_BY_DEFAULT = 4
 # A real GPU's memory, and its driver's counters, are shared by every process.
 _ONE_AT_A_TIME = ("cuda", "mps")
@@ -36,7 +36,10 @@ class _Sharing(Request):
 
 def default_jobs() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min(cores or 1, default_memory_cap() // _MEMORY_PER_JOB, _MOST_JOBS_BY_DEFAULT))
+    # Not every cluster binds a job to the cores that it was given.
+    if (allotted := os.environ.get("SLURM_CPUS_ON_NODE", "")).isdecimal():
+        cores = min(cores or 1, int(allotted))
+    return max(1, min(cores or 1, default_memory_cap() // MEMORY_PER_JOB, _MOST_JOBS_BY_DEFAULT))
 
 
 def judge_all(

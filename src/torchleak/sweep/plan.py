@@ -1,6 +1,6 @@
 """What a sweep is asked for, and how much of it is still to be measured."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torchleak.history.timings import Place, comparable
@@ -9,6 +9,7 @@ from torchleak.measuring.availability import why_absent
 from torchleak.measuring.conditions import is_of_this_system
 from torchleak.measuring.reading import unsupported
 from torchleak.measuring.request import Request
+from torchleak.records.machine import operating_system
 from torchleak.records.model import TIMING_METHOD, Entry, Key, Record, Timing, best
 from torchleak.records.privacy import anonymous
 from torchleak.releases.table import available_versions, newest
@@ -30,6 +31,33 @@ class Scope:
     again: bool = False
     is_first_look: bool = False
     """Only each scenario's first case is timed, and briefly."""
+    taken: frozenset[tuple[Key, str]] = frozenset()
+    """The key and date of what this sweep took in an earlier attempt. `again` spares those."""
+
+    def has_taken(self, entry: Entry) -> bool:
+        return (entry.key, entry.date) in self.taken
+
+    def may_reuse(self, entry: Entry) -> bool:
+        return not self.again or self.has_taken(entry)
+
+
+@dataclass(frozen=True)
+class Host:
+    """What the computer that measures says of itself, for one release."""
+
+    system: str
+    absent: dict[str, str | None]
+    """For each device, why it is not there."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """A measurement that has just been stored, and its place among its release's."""
+
+    release: str
+    number: int
+    total: int
+    entry: Entry
 
 
 @dataclass
@@ -37,6 +65,7 @@ class Plan:
     """One release's share. Results move from the `to_` lists to the other two as they come."""
 
     release: str
+    machine: str
     to_judge: list[Request] = field(default_factory=list)
     to_time: list[Request] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)
@@ -44,13 +73,28 @@ class Plan:
     known_failures: set[tuple[type, Key, str]] = field(default_factory=set)
     reused: int = 0
     measured: int = 0
+    measured_earlier: int = 0
+    """The part of `measured` that an earlier attempt took."""
     failure: str | None = None
     """Why the release could not be installed."""
+    unfinished: str | None = None
+    """Why its job on a cluster was given up."""
 
     @property
     def devices_needed(self) -> list[str]:
         wanted = {request.device for request in (*self.to_judge, *self.to_time)}
         return [device for device in DEVICES if device in wanted]
+
+    def step(self, entry: Entry) -> Step:
+        total = self.measured_earlier + len(self.to_judge) + len(self.to_time)
+        return Step(self.release, self.measured, total, entry)
+
+    def reuse(self, entry: Entry, scope: Scope) -> None:
+        if scope.has_taken(entry):
+            self.measured += 1
+            self.measured_earlier += 1
+        else:
+            self.reused += 1
 
     def is_news(self, entry: Entry) -> bool:
         """A failure is tried again on every run, but stored once."""
@@ -81,23 +125,39 @@ def choose_targets(names: Sequence[str]) -> list[Target]:
     ]
 
 
-def plan_releases(archive: Archive, releases: Sequence[str], scope: Scope) -> list[Plan]:
+def this_host(release: str) -> Host:
+    return Host(operating_system(), {device: why_absent(device, release) for device in DEVICES})
+
+
+def plan_releases(
+    archive: Archive,
+    releases: Sequence[str],
+    scope: Scope,
+    host_for: Callable[[str], Host] = this_host,
+) -> list[Plan]:
     """Installs nothing."""
-    stored = archive.history.load(archive.machine) if scope.timings and not scope.again else []
+    timings = standing_timings(archive, scope)
+    return [_plan_release(archive, r, scope, host_for(r), timings) for r in releases]
+
+
+def standing_timings(archive: Archive, scope: Scope) -> dict[Place, Timing]:
+    """Those that are on their series' scale."""
+    stored = archive.history.load(archive.machine) if scope.timings else []
     timings = comparable(stored, {target.name: target for target in scope.targets})
-    usable = {t.key[:4]: t for t in timings if t.method == TIMING_METHOD and is_of_this_system(t)}
-    return [_plan_release(archive, release, scope, usable) for release in releases]
+    return {timing.key[:4]: timing for timing in timings if timing.method == TIMING_METHOD}
 
 
 def _plan_release(
-    archive: Archive, release: str, scope: Scope, timings: Mapping[Place, Timing]
+    archive: Archive, release: str, scope: Scope, host: Host, timings: Mapping[Place, Timing]
 ) -> Plan:
-    plan = Plan(release)
-    stored = [] if scope.again else archive.resumable(release)
-    stored = [entry for entry in stored if is_of_this_system(entry)]
+    def counts(entry: Entry) -> bool:
+        return scope.may_reuse(entry) and is_of_this_system(entry, host.system)
+
+    plan = Plan(release, archive.machine)
+    stored = list(filter(counts, archive.resumable(release)))
     records = best(stored, Record)
     plan.known_failures = {_signature(entry) for entry in stored if not entry.has_value}
-    absent = {device: why_absent(device, release) for device in scope.devices or DEVICES}
+    absent = {device: host.absent[device] for device in scope.devices or DEVICES}
     for request in _requests(scope.targets, absent):
         key, target = request.key(release), request.target
         judged = scope.verdicts and target is not IMPORT_TORCH
@@ -111,13 +171,14 @@ def _plan_release(
         if judged:
             if key in records and records[key].is_settled:
                 plan.records.append(records[key])
-                plan.reused += 1
+                plan.reuse(records[key], scope)
             else:
                 plan.to_judge.append(request)
         if timed:
-            if not key.settings and (timing := timings.get(key[:4])) and timing.is_settled:
+            timing = None if key.settings else timings.get(key[:4])
+            if timing and timing.is_settled and counts(timing):
                 plan.timings.append(timing)
-                plan.reused += 1
+                plan.reuse(timing, scope)
             else:
                 plan.to_time.append(request)
     # The import goes first: it leaves the bytecode that the other timings should start from.

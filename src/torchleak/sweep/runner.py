@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 
 from torchleak.environments.cache import installed_versions, use_environment
 from torchleak.environments.prefetching import Prefetcher
@@ -12,24 +13,40 @@ from torchleak.records.hardware import describe_this_machine
 from torchleak.records.model import Entry
 from torchleak.support.errors import Unavailable
 from torchleak.support.progress import log
-from torchleak.sweep.parallel import judge_all
-from torchleak.sweep.plan import Plan
+from torchleak.sweep.parallel import default_jobs, judge_all
+from torchleak.sweep.plan import Plan, Scope, Step
 from torchleak.sweep.timer import Timer
 
-Progress = Callable[[Plan, Entry], None]
+Progress = Callable[[Step], None]
 
 
-def sweep(
+@dataclass(frozen=True)
+class Order:
+    """What is to be measured on each release, and how."""
+
+    scope: Scope
+    anchor: str
+    timing_budget: float
+    jobs: int | None
+    """None leaves it to the computer that measures."""
+
+
+def sweep(archive: Archive, plans: Sequence[Plan], order: Order, progress: Progress) -> None:
+    """Fills in the plans. Every entry is on disk before the next is reported."""
+    with Timer(archive, order.anchor, order.timing_budget) as timer:
+        _work_through(archive, plans, order.jobs or default_jobs(), timer, progress)
+
+
+def _work_through(
     archive: Archive, plans: Sequence[Plan], jobs: int, timer: Timer, progress: Progress
 ) -> None:
-    """Fills in the plans. Every entry is on disk before the next is reported."""
     unfinished = [plan for plan in plans if plan.devices_needed]
 
     def keep(plan: Plan, entry: Entry) -> None:
         if plan.is_news(entry):
             archive.keep(entry)
         plan.measured += 1
-        progress(plan, entry)
+        progress(plan.step(entry))
 
     for plan, following in zip(unfinished, [*unfinished[1:], None], strict=False):
         with ExitStack() as held:
@@ -72,7 +89,7 @@ def _install(plan: Plan, held: ExitStack) -> bool:
     return plan.failure is None
 
 
-def _take_timings(plan: Plan, timer: Timer, keep: Progress) -> None:
+def _take_timings(plan: Plan, timer: Timer, keep: Callable[[Plan, Entry], None]) -> None:
     with Measurer(plan.release) as measurer:
         for request in plan.to_time:
             plan.timings.append(timer.timing(measurer, request))

@@ -1,0 +1,147 @@
+"""Slurm's queue. submitit submits, and squeue follows: submitit's sacct needs accounting."""
+
+import importlib.util
+import io
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import redirect_stderr
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchleak.support.errors import TorchleakError, Unavailable, UsageError
+from torchleak.sweep.slurm.settings import Settings, as_flags
+
+LOG_FILE = "job.log"
+_COMMANDS = ("sbatch", "squeue", "scancel", "srun")
+_ANSWER_SECONDS = 45
+_ENDED = (
+    "BOOT_FAIL",
+    "CANCELLED",
+    "COMPLETED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "PREEMPTED",
+    "TIMEOUT",
+)
+# sbatch accepts a job that asks for more than a limit allows, and it then waits for ever.
+_HOPELESS = (
+    "BadConstraints",
+    "DependencyNeverSatisfied",
+    "InvalidAccount",
+    "InvalidQOS",
+    "PartitionConfig",
+    "PartitionNodeLimit",
+    "PartitionTimeLimit",
+    "PerJob",
+    "PerJobLimit",
+)
+# No flag undoes these.
+_UNWANTED_DEFAULTS = ("SBATCH_ARRAY_INX", "SBATCH_CLUSTERS", "SBATCH_ERROR", "SBATCH_WAIT")
+
+
+class Unreachable(TorchleakError):
+    """Slurm's controller gave no answer, so nothing is known about the jobs."""
+
+
+class Refused(UsageError):
+    def __init__(self, cause: str, settings: Settings) -> None:
+        asked = " ".join(as_flags(settings)) or "the cluster's defaults"
+        super().__init__(
+            f"Slurm will not run a job with {asked} ({cause}). Change it with --slurm KEY=VALUE; "
+            "`sinfo` lists the partitions and their limits."
+        )
+        self.cause = cause
+
+
+@dataclass(frozen=True)
+class Listed:
+    id: str
+    state: str
+    reason: str
+
+    @property
+    def is_live(self) -> bool:
+        return self.state not in _ENDED
+
+    @property
+    def is_hopeless(self) -> bool:
+        return self.state == "PENDING" and self.reason.endswith(_HOPELESS)
+
+    def __str__(self) -> str:
+        reason = f" ({self.reason})" if self.state == "PENDING" and self.reason != "None" else ""
+        return f"job {self.id}: {self.state.lower().replace('_', ' ')}{reason}"
+
+
+def require_cluster() -> None:
+    lacking = []
+    if missing := [command for command in _COMMANDS if not shutil.which(command)]:
+        lacking.append(f"a cluster's login node (there is no {missing[0]} on PATH here)")
+    if not importlib.util.find_spec("submitit"):
+        lacking.append("submitit (pip install 'torchleak[slurm]')")
+    way_out = "To measure on this machine, use --executor local."
+    if lacking:
+        raise Unavailable(f"--executor slurm needs {' and '.join(lacking)}. {way_out}")
+    try:
+        listing()
+    except Unreachable as error:
+        raise Unavailable(f"no Slurm cluster answers ({error}). {way_out}") from None
+
+
+def listing() -> dict[str, Listed]:
+    """This user's jobs by name, the latest of each. Slurm soon forgets those that have ended."""
+    chosen = f"--user={os.getuid()}", "--all", "--states=all"
+    lines = _ask("squeue", *chosen, "--noheader", "--sort=i", "--format=%i|%T|%r|%j").splitlines()
+    rows = [line.split("|", 3) for line in lines if line.count("|") >= 3]
+    jobs = [(name, Listed(*fields)) for *fields, name in rows]
+    return dict(sorted(jobs, key=lambda job: job[1].is_live))
+
+
+def cancel(jobs: Iterable[Listed]) -> None:
+    _ask("scancel", "--quiet", *(job.id for job in jobs))
+
+
+def submit(name: str, folder: Path, settings: Settings, work: Callable[[], None]) -> None:
+    import submitit
+
+    ours = {"job-name": name, "chdir": str(folder), "output": LOG_FILE, "export": "ALL"}
+
+    class Executor(submitit.SlurmExecutor):  # type: ignore[misc]
+        def _make_submission_command(self, script: Path) -> list[str]:
+            # As flags, since the SBATCH_ variables of a user's profile overrule a script's lines.
+            unset = (word for variable in _UNWANTED_DEFAULTS for word in ("-u", variable))
+            return ["env", *unset, "sbatch", *as_flags({**settings, **ours}), str(script)]
+
+    # The batch step has the job's whole allocation, and by `exec` it is Python that gets signals.
+    executor = Executor(folder, python=f"exec {shlex.quote(sys.executable)}")
+    executor.update_parameters(
+        use_srun=False, stderr_to_stdout=True, ntasks_per_node=1, time=None, wckey=None
+    )
+    try:
+        with redirect_stderr(io.StringIO()):  # submitit prints what it also raises
+            executor.submit(work)
+    except (submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError) as error:
+        raise Refused(_one_line(str(error)), settings) from None
+
+
+def _ask(*command: str) -> str:
+    # These variables filter what the commands see, and would hide a job that is still running.
+    variables = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+    try:
+        done = subprocess.run(
+            command, env=variables, capture_output=True, errors="replace", timeout=_ANSWER_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        raise Unreachable(f"{command[0]} gave no answer in {_ANSWER_SECONDS} s") from None
+    if done.returncode:
+        raise Unreachable(_one_line(done.stderr) or f"{command[0]} failed")
+    return done.stdout
+
+
+def _one_line(output: str) -> str:
+    return "; ".join(filter(None, map(str.strip, output.splitlines())))
