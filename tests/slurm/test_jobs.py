@@ -1,14 +1,13 @@
 """`run --executor slurm` on a real Slurm, with the fake torch."""
 
 import json
-import os
 import signal
 from pathlib import Path
 
 import psutil
 import pytest
 from slurm.one_node import CORES, slurm
-from sweep.tiny_project import BRIEFLY, contents, job_folders, wait_until
+from sweep.tiny_project import BRIEFLY, contents, has_ended, job_folders, wait_until
 
 from torchleak.records.model import Timing
 from torchleak.support.paths import cache_dir
@@ -161,15 +160,14 @@ def test_ctrl_c_cancels_our_jobs_alone_and_the_command_resumes(project, cluster,
     monkeypatch.setenv("SCANCEL_STATE", "PENDING")
     process = start_held(project)
     monkeypatch.delenv("SCANCEL_STATE")
+    probe = psutil.Process(int(Path("pid").read_text()))
     elsewhere = start(project, *HELD, "--slurm=partition=closed", "--results=other")
     wait_until(lambda: cluster.jobs("pending"))
     waiting = cluster.jobs("pending")
     process.send_signal(signal.SIGINT)
     assert "run it again to resume" in finish(process, status=130)["stderr"]
     assert cluster.live() == waiting
-    assert not psutil.pid_exists(pid := int(Path("pid").read_text())) or (
-        psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    )
+    wait_until(lambda: has_ended(probe))
     elsewhere.terminate()
     finish(elsewhere, status=130)
     assert not cluster.live() and not job_folders()
@@ -214,12 +212,13 @@ def test_the_same_command_twice_at_once_submits_one_job(project, cluster):
     assert len(cluster.jobs()) == 1
 
 
-def test_a_job_takes_as_many_verdicts_at_once_as_it_has_cores(project):
+def test_a_job_keeps_to_its_cores_and_learns_of_its_gpu(project):
     Path("wait").touch()
-    process = start(project, *HELD)
+    process = start(project, *HELD, "--slurm=gres=gpu:1")
     wait_until(Path("pid").exists)
     ancestors = psutil.Process(int(Path("pid").read_text())).parents()
     [job] = [each for each in ancestors if "submitit.core._submit" in each.cmdline()]
     assert len(job.children()) == 1 and job.environ()["SLURM_CPUS_ON_NODE"] == "1"
-    os.remove("wait")
+    assert job.environ()["SLURM_JOB_GPUS"] == "0"
+    Path("wait").unlink()
     finish(process)

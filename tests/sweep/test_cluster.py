@@ -208,6 +208,20 @@ def test_a_folder_that_the_nodes_lack_is_named(cluster, capsys, monkeypatch):
     assert "Set TORCHLEAK_CACHE" in answer["stderr"] and len(cluster.submitted) == 3
 
 
+def test_a_job_that_slurm_holds_for_failing_counts_as_failed(cluster, capsys, monkeypatch):
+    held = {}
+
+    def submit(name, *_):
+        cluster.submitted.append(name)
+        held[name] = queue.Listed("7", "PENDING", "launch failed requeued held")
+
+    monkeypatch.setattr(queue, "submit", submit)
+    monkeypatch.setattr(queue, "listing", held.copy)
+    monkeypatch.setattr(queue, "cancel", lambda jobs: held.clear())
+    assert list(run(capsys, "--torch=2.8.0", status=125)["not_finished"]) == ["2.8.0"]
+    assert len(cluster.submitted) == 3
+
+
 def test_jobs_beyond_a_limit_wait_their_turn(project, cluster, capsys, monkeypatch):
     in_queue = []
 

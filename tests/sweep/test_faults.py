@@ -5,17 +5,10 @@ from pathlib import Path
 
 import psutil
 import pytest
-from sweep.tiny_project import contents, wait_until
+from sweep.tiny_project import contents, has_ended, wait_until
 
 RUN = ("--torch", "2.8.0", "--device", "cpu", "--verdicts-only", "--jobs", "1")
 BOTH = (*RUN, "--scenario", "registry", "--scenario", "moody")
-
-
-def has_ended(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize(

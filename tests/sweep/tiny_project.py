@@ -9,6 +9,7 @@ import time
 import venv
 from pathlib import Path
 
+import psutil
 import pytest
 
 from torchleak.environments.store import Entry, Manifest
@@ -157,6 +158,13 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def job_folders():

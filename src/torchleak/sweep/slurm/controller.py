@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from torchleak.measuring.archive import Archive
@@ -70,8 +71,8 @@ class _Controller:
         plans = self._already_stored([r for r in releases if not (self._folder.path / r).exists()])
         left = [release for release in releases if release not in plans]
         jobs = [Job(r, self._folder.job_name(r), self._folder.path / r) for r in left]
-        stored = f"; {', '.join(plans)} already stored (--again repeats them)" if plans else ""
-        log.info(f"A Slurm job for each of {', '.join(left) or 'no release'}{stored}")
+        if plans:
+            log.info(f"Already stored, so no job is needed: {', '.join(plans)} (--again repeats)")
         self._follow(jobs)
         # Where the anchor cannot run a scenario, jobs that ran side by side each chose their own.
         if strays := self._put_on_scale(jobs):
@@ -130,8 +131,11 @@ class _Controller:
     def _look_at(self, job: Job, listed: queue.Listed | None) -> None:
         """`listed` is older than the report, so a job that has ended has said all that it will."""
         if listed and listed.is_live:
-            if listed.is_hopeless:
+            if listed.is_hopeless(self._settings):
                 raise queue.Refused(listed.reason, self._settings)
+            if listed.is_held_for_failing:
+                with suppress(queue.Unreachable):
+                    queue.cancel([listed])
             job.see(listed)
             self._collect(job)
             return
@@ -170,7 +174,7 @@ class _Controller:
             known, machine = bearing_on(job.release, stored), self._machines.archive.machine
             work = Work(job.release, self._order, machine, known, job.folder, Path.cwd())
             try:
-                queue.submit(job.name, job.folder, self._settings, work)
+                number = queue.submit(job.name, job.folder, self._settings, work)
             except queue.Refused as error:
                 # A like job was taken, so this is a limit on how many one may have in the queue.
                 if not any(other.is_queued for other in jobs):
@@ -178,6 +182,7 @@ class _Controller:
                 self._say_once(f"Slurm takes no more jobs for now ({error.cause}). The rest wait")
                 return
             job.is_queued = True
+            log.info(f"[{job.release}] job {number}: submitted")
 
     def _put_on_scale(self, jobs: Sequence[Job]) -> list[Job]:
         """Each job began a scale of its own. Returns those with a timing on another anchor."""

@@ -33,14 +33,13 @@ _ENDED = (
 _HOPELESS = (
     "BadConstraints",
     "DependencyNeverSatisfied",
-    "InvalidAccount",
-    "InvalidQOS",
     "PartitionConfig",
-    "PartitionNodeLimit",
     "PartitionTimeLimit",
     "PerJob",
     "PerJobLimit",
 )
+# Slurm holds a job that it could not start, where it would end one that failed later.
+_HELD_FOR_FAILING = ("launch failed requeued held", "JobHoldMaxRequeue")
 # No flag undoes these.
 _UNWANTED_DEFAULTS = ("SBATCH_ARRAY_INX", "SBATCH_CLUSTERS", "SBATCH_ERROR", "SBATCH_WAIT")
 
@@ -70,8 +69,13 @@ class Listed:
         return self.state not in _ENDED
 
     @property
-    def is_hopeless(self) -> bool:
-        return self.state == "PENDING" and self.reason.endswith(_HOPELESS)
+    def is_held_for_failing(self) -> bool:
+        return self.state == "PENDING" and self.reason in _HELD_FOR_FAILING
+
+    def is_hopeless(self, settings: Settings) -> bool:
+        """Of several partitions, the reason is about only one."""
+        has_choice = "," in settings.get("partition", os.environ.get("SBATCH_PARTITION", ""))
+        return self.state == "PENDING" and self.reason.endswith(_HOPELESS) and not has_choice
 
     def __str__(self) -> str:
         reason = f" ({self.reason})" if self.state == "PENDING" and self.reason != "None" else ""
@@ -106,10 +110,12 @@ def cancel(jobs: Iterable[Listed]) -> None:
     _ask("scancel", "--quiet", *(job.id for job in jobs))
 
 
-def submit(name: str, folder: Path, settings: Settings, work: Callable[[], None]) -> None:
+def submit(name: str, folder: Path, settings: Settings, work: Callable[[], None]) -> str:
+    """Returns the job's id."""
     import submitit
 
-    ours = {"job-name": name, "chdir": str(folder), "output": LOG_FILE, "export": "ALL"}
+    log = str(folder / LOG_FILE)
+    ours = {"job-name": name, "chdir": str(folder), "output": log, "export": "ALL"}
 
     class Executor(submitit.SlurmExecutor):  # type: ignore[misc]
         def _make_submission_command(self, script: Path) -> list[str]:
@@ -124,7 +130,7 @@ def submit(name: str, folder: Path, settings: Settings, work: Callable[[], None]
     )
     try:
         with redirect_stderr(io.StringIO()):  # submitit prints what it also raises
-            executor.submit(work)
+            return str(executor.submit(work).job_id)
     except (submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError) as error:
         raise Refused(_one_line(str(error)), settings) from None
 
