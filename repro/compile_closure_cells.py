@@ -34,6 +34,7 @@ UPSTREAM = {
         "https://github.com/pytorch/pytorch/pull/124238",
         "https://github.com/pytorch/pytorch/pull/126235",
     ],
+    "seen": "2.2.0",
     "symptoms": [
         "a torch.compile model is never freed",
         "GPU memory stays allocated after del model",

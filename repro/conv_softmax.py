@@ -50,7 +50,7 @@ UPSTREAM = {
     "introduced": None,
     "fixed": None,
     "seen": "1.8.1",
-    "capacity": "14GiB",
+    "capacity": "14 GiB",
     "symptoms": [
         "RuntimeError: CUDA out of memory. Tried to allocate",
         "reserved memory is far above allocated memory",

@@ -32,6 +32,7 @@ UPSTREAM = {
         "https://github.com/pytorch/pytorch/issues/117273",
         "https://github.com/pytorch/pytorch/pull/117418",
     ],
+    "seen": "2.1.2",
     "symptoms": [
         "host RAM grows slowly with torch.from_dlpack",
         "the DLPack deleter is never called for a zero-size tensor",

@@ -31,6 +31,7 @@ UPSTREAM = {
         "https://github.com/pytorch/pytorch/issues/188174",
         "https://github.com/pytorch/pytorch/pull/181792",
     ],
+    "seen": "2.11.0",
     "symptoms": [
         "host RAM grows at every optimizer.step in distributed training",
         "Python objects pile up with DTensor parameters",

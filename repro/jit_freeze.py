@@ -39,9 +39,8 @@ VARIANTS = {
         "role": "workaround",
         "about": "Trace with the attribute, then empty the global CompilationUnit.",
         "for": ["trace_attribute"],
-        "warning": "It can crash the process (segmentation fault): on calling any TorchScript "
-        "module made before it, and on scripting the same class again unless the cache of module "
-        "types is reset too, as it is in the source.",
+        "warning": "It can crash the process: on calling any TorchScript module made before it, "
+        "and on scripting a class again unless its cached type is dropped too, as the source does.",
     },
 }
 # The weight has ten float32 columns: 16 MB and 400 MB.

@@ -27,6 +27,7 @@ UPSTREAM = {
     "introduced": None,
     "fixed": None,
     "also": ["https://github.com/pytorch/pytorch/pull/153049"],
+    "seen": "2.1.0",
     "symptoms": [
         "GPU memory grows under saved_tensors_hooks",
         "memory grows in forward passes that have no backward",

@@ -31,6 +31,7 @@ UPSTREAM = {
     "device": "cpu",
     "introduced": None,
     "fixed": None,
+    "seen": "2.2.1",
     "symptoms": [
         "host RAM grows while training with a sparse CSR tensor",
         "gradient accumulation",

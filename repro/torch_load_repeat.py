@@ -30,6 +30,7 @@ UPSTREAM = {
         "https://github.com/pytorch/pytorch/pull/111703",
         "https://github.com/pytorch/pytorch/pull/111814",
     ],
+    "seen": "2.1.0",
     "symptoms": [
         "host RAM grows slowly when checkpoints or samples are read with torch.load",
         "Python objects pile up",

@@ -11,14 +11,14 @@ from matplotlib.patches import Rectangle
 
 from torchleak.history.load import load_history
 from torchleak.history.machine import Machine
-from torchleak.report import wording
-from torchleak.site.marks import MARKS, Mark, mark_of, matrix_rows, row_variant
+from torchleak.report import cases, wording
+from torchleak.site.marks import Mark, mark_of, marks_in, matrix_rows, row_variant
 from torchleak.site.pages import columns
 from torchleak.support.errors import TorchleakError
 
 ROOT = Path(__file__).resolve().parents[1]
 # Lengths are in cells.
-CELL_INCHES, LEFT, RIGHT, HEADING = 0.19, 13.5, 7.5, 4.6
+CELL_INCHES, LEFT, RIGHT, HEADING = 0.19, 13.5, 11.5, 4.6
 FAINT = "#555c66"
 
 
@@ -27,9 +27,10 @@ def write(axes: Axes, x: float, y: float, text: str, **style: object) -> None:
 
 
 def draw_mark(axes: Axes, x: float, y: float, mark: Mark) -> None:
-    edge = "white" if mark.glyph else "#c9ced6"
-    axes.add_artist(Rectangle((x, y), 1, 1, facecolor=mark.fill, edgecolor=edge, linewidth=0.7))
-    write(axes, x + 0.5, y + 0.55, mark.glyph, ha="center", color=mark.ink, size=7, weight="bold")
+    fill, ink = mark.light
+    edge = "#c9ced6" if fill == "#ffffff" else "white"
+    axes.add_artist(Rectangle((x, y), 1, 1, facecolor=fill, edgecolor=edge, linewidth=0.7))
+    write(axes, x + 0.5, y + 0.55, mark.glyph, ha="center", color=ink, size=7, weight="bold")
 
 
 def draw_device(axes: Axes, machine: Machine, device: str, top: float) -> float:
@@ -46,7 +47,8 @@ def draw_device(axes: Axes, machine: Machine, device: str, top: float) -> float:
         write(axes, -LEFT + 0.5, y + 0.5, f"{series.target.name} {row_variant(machine, series)}")
         for x, release in enumerate(releases):
             draw_mark(axes, x, y, mark_of(series, release))
-        write(axes, len(releases) + 0.4, y + 0.5, wording.status(series), color=FAINT)
+        rise = f", up to {cases.at_worst(series)}" if series.regressions else ""
+        write(axes, len(releases) + 0.4, y + 0.5, cases.status(series) + rise, color=FAINT)
     return top + len(rows) + 0.6
 
 
@@ -58,7 +60,8 @@ def draw(machine: Machine) -> Figure:
     for device in machine.devices:
         bottom = draw_device(axes, machine, device, bottom)
     x = -LEFT + 0.5
-    for mark in MARKS.values():
+    shown = (series for series in machine.series if series.role == "case" and series.is_at_home)
+    for mark in marks_in(shown, columns(machine)):
         draw_mark(axes, x, bottom + 0.3, mark)
         write(axes, x + 1.3, bottom + 0.85, mark.name)
         x += 2.6 + 0.36 * len(mark.name)

@@ -3,9 +3,13 @@
 import shutil
 from pathlib import Path
 
-from torchleak.records.model import FORMAT, Record, Timing
+import msgspec
+
+from torchleak.records.model import FORMAT, TIMING_METHOD, Record, Timing
 from torchleak.records.store import Store
+from torchleak.support.units import MIB
 from torchleak.targets.catalogue import catalogued
+from torchleak.verdict.estimate import estimate_median
 from torchleak.verdict.judge import METHOD
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -28,6 +32,16 @@ DEVICES = {"mps": "home", "cpu": "control"}
 UPSTREAM = {
     "url": "https://example.org/metal", "claim": "It rusts.", "device": "mps", "fixed": "2.2.0",
 }
+def step(): pass
+'''
+HEAVY = '''"""A copy is made that was not before."""
+VARIANTS = {
+    "copying": {"role": "case", "figure": "peak", "about": "It copies."},
+    "sorting": {"role": "case", "figure": "time", "about": "It sorts."},
+    "viewing": {"role": "control", "for": ["copying"], "about": "It does not copy."},
+    "in_place": {"role": "workaround", "for": ["copying"], "warning": "It overwrites."},
+}
+DEVICES = {"cpu": "home"}
 def step(): pass
 '''
 
@@ -72,6 +86,27 @@ def record(release, outcome, scenario="drip", **fields):
 def import_timing(release, seconds):
     fields = _identity(release, "import_torch")
     return Timing(**fields, variant=None, workload="import", seconds=[seconds])
+
+
+def by_first_method(release, seconds, scenario="drip"):
+    target = catalogued(scenario)
+    own = {"scenario": scenario, "variant": target.default_variant, "workload": target.version}
+    return msgspec.structs.replace(import_timing(release, seconds), **own)
+
+
+def in_turns(release, seconds, noise=0.02, work=50 * MIB, scenario="drip", **fields):
+    time = estimate_median([seconds * (1 + noise * step) for step in (-1, -1, 0, 0, 0, 1, 1)])
+    fields = {
+        "method": TIMING_METHOD,
+        "anchor": "2.5.1",
+        "anchor_seconds": 1.0,
+        "peak_resident_bytes": 200 * MIB,
+        "peak_work_bytes": work,
+        "peak_work_noise_bytes": MIB,
+        **Timing.fields_of(time),
+        **fields,
+    }
+    return msgspec.structs.replace(by_first_method(release, seconds, scenario), **fields)
 
 
 def keep(*entries, machine="lab", folder="."):

@@ -1,8 +1,11 @@
 import pytest
+from browsed_site import browser, browser_tab, checkout, page, served, site
 from site_world import make_checkout
 
 from torchleak.cli.main import main
 from torchleak.support import paths
+
+__all__ = ["browser", "browser_tab", "checkout", "page", "served", "site"]
 
 
 @pytest.fixture(autouse=True)

@@ -4,98 +4,12 @@ import os
 import shutil
 import subprocess
 import sys
-import threading
 from itertools import pairwise
 
-import pytest
+from browsed_site import BEGAN, MARKUP, ODD_NAME, RELEASES
 from npm_once import needs_npm
-from site_world import import_timing, keep, keep_series, make_checkout, record
 
-from torchleak.records.own_results import Description, OwnResult, Row, keep_own
-from torchleak.releases.table import all_releases
-from torchleak.site.build import publish
 from torchleak.site.names import slug
-from torchleak.site.server import open_server
-
-playwright = pytest.importorskip("playwright.sync_api")
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
-
-RELEASES = [release.version for release in all_releases()][-41:]
-BEGAN = RELEASES[30]
-MARKUP = "<img src=x class=planted>$\\bad{$"
-ODD_NAME = "odd <b class=planted> & name"
-ODD_SOURCE = f"""{MARKUP + chr(10) * 2 + MARKUP!r}
-VARIANTS = {{{MARKUP!r}: {{"about": {MARKUP!r}}}}}
-UPSTREAM = {{"url": "javascript:void(0)", "claim": {MARKUP!r}, "device": "mps"}}
-def step(): pass  # </code></pre>{MARKUP}
-"""
-
-
-def keep_own_benchmark(results):
-    own = Description("mine.track_it", MARKUP, "track", MARKUP, "1", [MARKUP], [[MARKUP, "2"]])
-    for number, release in enumerate(RELEASES[:2]):
-        keep_own(results, "laptop", release, [OwnResult(own, Row(1, 1.0, [number + 1, 5]))])
-
-
-@pytest.fixture(scope="module")
-def checkout(tmp_path_factory):
-    folder = make_checkout(tmp_path_factory.mktemp("checkout"))
-    (folder / "repro" / f"{ODD_NAME}.py").write_text(ODD_SOURCE)
-    metal = folder / "repro" / "metal.py"
-    metal.write_text(metal.read_text().replace("A Metal", "<b class=planted>A Metal"))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
-        patch.setenv("TORCHLEAK_MACHINE", "laptop")
-        keep_series({r: "clean" if n < 30 else 900 for n, r in enumerate(RELEASES)})
-        keep_series(dict.fromkeys(RELEASES, "clean"), variant="cleared")
-        keep_series({BEGAN: 512}, device="nullcuda")
-        keep_series({RELEASES[0]: "unsupported", BEGAN: "clean"}, scenario="metal")
-        keep(record(RELEASES[1], "error", "metal", reason=f'">{MARKUP}'))
-        keep(record(BEGAN, 900, ODD_NAME, reason=MARKUP), import_timing(BEGAN, 1.5))
-        keep_series({BEGAN: "clean"}, machine="laptop")
-        keep_series({BEGAN: "unsupported"}, machine=ODD_NAME)
-        keep_own_benchmark(folder / "results")
-        publish()
-    return folder
-
-
-@pytest.fixture(scope="module")
-def served(checkout):
-    with open_server(checkout, 0) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server.url
-        server.shutdown()
-
-
-@pytest.fixture(params=["served", "from disk"])
-def site(request, checkout, served):
-    return f"{served}html/" if request.param == "served" else f"{checkout.as_uri()}/html/"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu"])
-
-
-@pytest.fixture
-def page(browser, served):
-    """Fails the test on any console error, and on a request that would leave the site."""
-    problems = []
-
-    def refuse(route):
-        problems.append(f"outside request: {route.request.url}")
-        route.abort()
-
-    page = browser.new_page(viewport={"width": 1366, "height": 800})
-    page.set_default_timeout(120_000)
-    page.route(lambda url: not url.startswith((served, "file:")), refuse)
-    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-    page.on("pageerror", lambda error: problems.append(str(error)))
-    yield page
-    page.close()
-    assert problems == []
 
 
 def test_choosing_a_release_lists_its_leaks(page, site):
@@ -134,6 +48,7 @@ def test_a_scenario_page_tells_the_whole_story(page, site):
     text = page.inner_text("main")
     told = ("A list holds it.", "example.org/drip", f"in {BEGAN}", "The list is cleared.")
     assert all(part in text for part in told)
+    assert f"torchleak bisect drip --good {RELEASES[29]} --bad {RELEASES[-1]}" in text
     assert f"torchleak check drip --torch {BEGAN} --device nullcuda" in text
     assert "def step(): pass" in text
     widths = page.eval_on_selector_all("figure img", "all => all.map(image => image.naturalWidth)")
@@ -148,8 +63,9 @@ def test_every_page_fits_a_phone_links_to_what_exists_and_keeps_text_as_text(pag
     html = checkout / "html"
     page.set_viewport_size({"width": 375, "height": 700})
     odd_machine = html / "machines" / slug(ODD_NAME) / "index.html"
-    for path in [html / "index.html", odd_machine, *html.glob("scenarios/*.html")]:
+    for path in [*html.glob("*.html"), odd_machine, *html.glob("scenarios/*.html")]:
         page.goto(f"{path.as_uri()}#torch-{BEGAN}")
+        page.eval_on_selector_all("details", "all => all.forEach(one => one.open = true)")
         assert page.evaluate("document.documentElement.scrollWidth") <= 375, path
         assert page.locator(".planted").count() == 0, path
         links = page.eval_on_selector_all("a", "all => all.map(a => [a.protocol, a.pathname])")

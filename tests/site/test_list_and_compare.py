@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from site_world import keep, keep_series, record
+from site_world import HEAVY, keep, keep_series, record
 
 
 def test_list_names_variants_devices_and_controls(torchleak):
@@ -41,6 +41,28 @@ def test_a_leak_that_the_control_shares_is_not_put_down_to_the_mechanism(
     assert ("control has it too" in torchleak("list", "--torch", "2.5.1")[1]) == shared
     [machine] = json.loads(torchleak("list", "--torch", "2.5.1", "--json")[1])["machines"]
     assert machine["faults"][0]["control_has_it"] == shared
+
+
+def test_list_puts_a_control_and_a_workaround_only_beside_their_own_case(torchleak, shipped):
+    (shipped / "repro" / "heavy.py").write_text(HEAVY)
+    for variant in ("copying", "sorting", "viewing"):
+        keep(record("2.5.1", 900, "heavy", variant=variant))
+    [machine] = json.loads(torchleak("list", "--torch", "2.5.1", "--json")[1])["machines"]
+    beside = {
+        f["variant"]: (list(f["workarounds"]), f["control_has_it"]) for f in machine["faults"]
+    }
+    assert (beside["copying"], beside["sorting"]) == ((["in_place"], True), ([], False))
+    out = " ".join(torchleak("list")[1].split())
+    assert "in_place (workaround for copying) warning: in_place: It overwrites." in out
+
+
+@pytest.mark.parametrize(
+    ("release", "standing"), [("2.1.2", "undated"), ("2.2.0", "other_releases")]
+)
+def test_list_says_whether_a_claim_is_about_the_release(torchleak, release, standing):
+    keep_series({release: "clean"})
+    [machine] = json.loads(torchleak("list", "--torch", release, "--json")[1])["machines"]
+    assert [(c["scenario"], c["standing"]) for c in machine["claims"]] == [("metal", standing)]
 
 
 def test_list_keeps_each_machines_answer_apart(torchleak, shipped):

@@ -3,37 +3,14 @@
 import json
 from pathlib import Path
 
-import msgspec
 import pytest
-from site_world import import_timing, keep
+from site_world import by_first_method, import_timing, in_turns, keep
 
 from torchleak.history.load import load_history
-from torchleak.records.model import TIMING_METHOD, Timing
 from torchleak.releases.table import all_releases, version_key
 from torchleak.site import plots
 from torchleak.support.units import MIB
 from torchleak.targets.catalogue import catalogued
-from torchleak.verdict.estimate import estimate_median
-
-
-def in_turns(release, seconds, noise=0.02, work=50 * MIB, **fields):
-    time = estimate_median([seconds * (1 + noise * step) for step in (-1, -1, 0, 0, 0, 1, 1)])
-    fields = {
-        "method": TIMING_METHOD,
-        "anchor": "2.5.1",
-        "anchor_seconds": 1.0,
-        "peak_resident_bytes": 200 * MIB,
-        "peak_work_bytes": work,
-        "peak_work_noise_bytes": MIB,
-        **Timing.fields_of(time),
-        **fields,
-    }
-    return msgspec.structs.replace(by_first_method(release, seconds), **fields)
-
-
-def by_first_method(release, seconds):
-    drip = {"scenario": "drip", "variant": "kept", "workload": catalogued("drip").version}
-    return msgspec.structs.replace(import_timing(release, seconds), **drip)
 
 
 def changes(torchleak):

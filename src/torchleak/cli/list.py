@@ -51,10 +51,12 @@ def _list_release(options: argparse.Namespace) -> None:
             f"`torchleak run --torch {release}` measures it."
         )
     if options.json:
-        print_json(report.release_json(release, machines))
+        print_json(report.release_json(release, machines, history.targets))
         return
     for machine in machines:
         show(report.release_lines(release, machine))
         say()
-    show(report.claim_lines(history.targets, machines))
+    show(report.claim_lines(release, history.targets, machines))
     say(f"To see one for yourself: torchleak check NAME --torch {release}", "dim")
+    if any(machine.regressions(release) for machine in machines):
+        say(f"For a raised cost: torchleak bisect NAME --metric peak|time --bad {release}", "dim")

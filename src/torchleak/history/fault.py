@@ -148,7 +148,8 @@ def are_comparable(one: Record, other: Record) -> bool:
 
 def is_milder(record: Record, than: Record) -> bool:
     """Whether `record` was measured to be without the fault of `than`, and with no such other."""
-    fault, own = fault_of(than), fault_of(record)
-    if fault is None or not are_comparable(record, than) or read(record).shows(fault):
+    fault = fault_of(than)
+    if fault is None or read(record).shows(fault) or not are_comparable(record, than):
         return False
+    own = fault_of(record)
     return own is None or fault.dwarfs(own)

@@ -126,15 +126,25 @@ def _arrange(
     grouped: defaultdict[tuple[str, str | None, str], dict[str, Record]] = defaultdict(dict)
     for key, record in best(entries, Record).items():
         grouped[key.scenario, key.variant, key.device][key.torch or ""] = record
+    timings = comparable(entries, {**targets, IMPORT_TORCH.name: IMPORT_TORCH})
+    timings = [timing for timing in timings if timing.has_value and timing.device != "nullcuda"]
+    timings.sort(key=lambda timing: positions[timing.torch or ""])
+    timed: defaultdict[tuple[str, str | None, str], list[Timing]] = defaultdict(list)
+    for timing in timings:
+        timed[timing.key[:3]].append(timing)
     used = {device for _, _, device in grouped}
+    used |= {device for name, _, device in timed if name in targets and _has_cost(targets[name])}
     series = [
-        Series(target, variant, device, grouped[target.name, variant, device], positions)
+        Series(target, variant, device, grouped[key], positions, timed[key])
         for device in DEVICES
         if device in used
         for target in targets.values()
         if target.role_on(device)
         for variant in list[str | None](target.variants) or [None]
+        for key in [(target.name, variant, device)]
     ]
-    timings = comparable(entries, {**targets, IMPORT_TORCH.name: IMPORT_TORCH})
-    timings.sort(key=lambda timing: positions[timing.torch or ""])
-    return series, [t for t in timings if t.has_value and t.device != "nullcuda"]
+    return series, timings
+
+
+def _has_cost(target: Target) -> bool:
+    return any(variant.figure != "leak" for variant in target.variants.values())

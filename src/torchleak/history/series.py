@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from torchleak.history.fault import gravity, is_fault, is_milder, is_same_fault
+from torchleak.history.regressions import Cost, Regression, grade, regressions
+from torchleak.history.timings import Figure
 from torchleak.nullcuda.launch import is_too_old
-from torchleak.records.model import Record
+from torchleak.records.model import Record, Timing
 from torchleak.targets.target import Target
+from torchleak.verdict.judge import CONCLUSIVE, FAULTS
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Series:
     """By release, oldest first."""
     positions: Mapping[str, int]
     """Every known release's place in line, measured or not."""
+    timings: Sequence[Timing]
+    """Oldest release first."""
 
     @property
     def name(self) -> str:
@@ -41,6 +46,61 @@ class Series:
     @property
     def about(self) -> str:
         return self.target.variants[self.variant].about if self.variant else ""
+
+    @property
+    def warning(self) -> str:
+        return self.target.variants[self.variant].warning if self.variant else ""
+
+    @cached_property
+    def cases(self) -> list[str]:
+        """The variants that a control or a workaround is for. A case is for itself."""
+        if not self.variant:
+            return []
+        if self.role == "case":
+            return [self.variant]
+        variants = self.target.variants
+        named = variants[self.variant].belongs_to or variants
+        return [name for name, own in variants.items() if own.role == "case" and name in named]
+
+    @cached_property
+    def is_about_cost(self) -> bool:
+        """Its fault is a raised time or peak, of which a clean verdict says nothing."""
+        figures = {self.target.variants[case].figure for case in self.cases}
+        return bool(figures) and "leak" not in figures
+
+    @property
+    def figure(self) -> Figure:
+        """Which cost it is about, if it is about one."""
+        is_time = any(self.target.variants[case].figure == "time" for case in self.cases)
+        return "time" if is_time else "peak"
+
+    @cached_property
+    def costs(self) -> dict[str, Cost]:
+        """By release, oldest first."""
+        timings = self.timings if self.is_about_cost else ()
+        read = ((t.torch, t.time if self.figure == "time" else t.work_peak) for t in timings)
+        return grade(self.figure, {release: e for release, e in read if release and e})
+
+    @cached_property
+    def regressions(self) -> list[Regression]:
+        return regressions(self.costs)
+
+    def standing_on(self, release: str) -> str:
+        """What is known of its own fault: a verdict or a cost's standing, or why there is none."""
+        verdict, cost = self.verdict_on(release), self.costs.get(release)
+        if cost and cost.standing == "raised":
+            return cost.standing
+        if not self.is_about_cost or is_fault(self.records.get(release)):
+            return verdict
+        if cost:
+            return cost.standing
+        return verdict if verdict in ("unsupported", "error") else "not timed"
+
+    def is_known_on(self, release: str) -> bool:
+        return self.standing_on(release) in (*CONCLUSIVE, "raised", "not raised")
+
+    def is_affected_on(self, release: str) -> bool:
+        return self.standing_on(release) in (*FAULTS, "raised")
 
     def verdict_on(self, release: str) -> str:
         """The verdict, or why there is no record."""
@@ -58,6 +118,10 @@ class Series:
     def is_at_home(self) -> bool:
         return self.target.role_on(self.device) == "home"
 
+    @property
+    def is_measured(self) -> bool:
+        return bool(self.records or self.costs)
+
     @cached_property
     def conclusive(self) -> list[Record]:
         return [record for record in self.records.values() if record.has_value]
@@ -65,6 +129,12 @@ class Series:
     @cached_property
     def worst(self) -> Record | None:
         return max(filter(is_fault, self.conclusive), key=gravity, default=None)
+
+    @cached_property
+    def newest_at_worst(self) -> Record | None:
+        worst = self.worst
+        alike = (r for r in reversed(self.conclusive) if worst and r.verdict == worst.verdict)
+        return next((record for record in alike if not self.is_leftover(record)), None)
 
     @cached_property
     def episodes(self) -> list[Episode]:
@@ -93,6 +163,16 @@ class Series:
     def distance(self, one: Record, other: Record) -> int:
         """In releases; negative if `other` is the older."""
         return self.positions[other.torch or ""] - self.positions[one.torch or ""]
+
+    def are_neighbours(self, older: str | None, newer: str | None) -> bool:
+        return self.positions[newer or ""] - self.positions[older or ""] == 1
+
+    def nearest_not_raised(self, raised: Cost) -> list[Cost]:
+        """As `nearest_without`, for a raised cost."""
+        spell = next(spell for spell in self.regressions if raised in spell.costs)
+        here = self.positions[raised.release]
+        ends = filter(None, (spell.after, spell.before))
+        return sorted(ends, key=lambda cost: abs(self.positions[cost.release] - here))
 
     def nearest_without(self, fault: Record) -> list[Record]:
         """The closest newer and older releases measured without this fault, nearest first.

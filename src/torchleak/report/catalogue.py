@@ -3,14 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torchleak.history.fault import is_fault
-from torchleak.history.machine import KnownFault, Machine
+from torchleak.history.machine import KnownClaim, KnownFault, KnownRegression, Machine
 from torchleak.history.series import Series
 from torchleak.records.model import Record
-from torchleak.report import wording
+from torchleak.report import cases, wording
 from torchleak.report.finding import VERDICT_STYLES
 from torchleak.report.lines import Lines, line
-from torchleak.targets.target import DEVICES, Target
+from torchleak.report.regressions import RAISED, cost_json
+from torchleak.targets.target import DEVICES, Target, Variant
+
+_CLAIMED = {
+    "claimed": "for this release",
+    "undated": "and not ruled out for this release",
+    "other_releases": "for other releases",
+}
 
 
 def catalogue_json(targets: Sequence[Target]) -> dict[str, Any]:
@@ -38,25 +44,28 @@ def catalogue_lines(targets: Sequence[Target]) -> Lines:
             for device, role in _device_roles(target).items()
         )
         yield line(f"  devices:  {', '.join(devices)}", "dim")
-        variants = [
-            name if variant.role == "case" else f"{name} ({variant.role})"
-            for name, variant in target.variants.items()
-        ]
-        if variants:
+        if variants := [_variant_label(*pair) for pair in target.variants.items()]:
             yield line(f"  variants: {', '.join(variants)}", "dim")
+        for name, variant in target.variants.items():
+            if variant.warning:
+                yield line(f"  warning:  {name}: {variant.warning}", "yellow")
     yield line()
     yield line(f"{wording.count(len(targets), 'scenario')}. The first variant is the default.")
     yield line(f"nullcuda is {wording.DEVICE_NOTES['nullcuda']}.")
     yield line("`torchleak list --torch VERSION` shows what is known to leak in a release.")
 
 
-def release_json(release: str, machines: Sequence[Machine]) -> dict[str, Any]:
+def release_json(
+    release: str, machines: Sequence[Machine], targets: Sequence[Target]
+) -> dict[str, Any]:
     return {
         "torch": release,
         "machines": [
             {
                 **machine_json(machine),
                 "faults": [_fault_json(fault) for fault in machine.faults(release)],
+                "regressions": [_regression_json(known) for known in machine.regressions(release)],
+                "claims": [_claim_json(known) for known in machine.claims(targets, release)],
                 "without_verdict": [
                     {**series_json(series), "why": why}
                     for why, group in machine.without_verdict(release).items()
@@ -90,61 +99,64 @@ def verdict_json(record: Record | None) -> dict[str, Any] | None:
 
 def release_lines(release: str, machine: Machine) -> Lines:
     yield line(f"torch {release}, measured on {wording.machine_label(machine)}", "bold")
-    faults = machine.faults(release)
+    faults = cases.known_in(machine, release)
     for device in machine.devices:
-        cases = [s for s in machine.series if s.device == device and s.role == "case"]
-        judged = [r for s in cases if (r := s.records.get(release)) and r.has_value]
+        reported = [s for s in machine.series if s.device == device and s.role == "case"]
+        judged = [s.is_affected_on(release) for s in reported if s.is_known_on(release)]
         here = [fault for fault in faults if fault.series.device == device]
         if not judged and not here:
             continue
         note = f" ({wording.DEVICE_NOTES[device]})" if device in wording.DEVICE_NOTES else ""
         yield line()
         yield line(f"On {device}{note}", "bold underline")
-        yield line(
-            f"Faults in {sum(map(is_fault, judged))} of {wording.count(len(judged), 'case')}."
-        )
+        yield line(f"Faults in {sum(judged)} of {wording.count(len(judged), 'case')}.")
         for fault in sorted(here, key=lambda fault: fault.series.role != "case"):
             yield from _fault_lines(fault)
     yield line()
     for why, group in machine.without_verdict(release).items():
         names = wording.names_by_device(group, machine)
-        yield line(f"{why.capitalize()}, so not known to be clean: {names}.")
+        yield line(f"{cases.unknown_because(why)}: {names}.")
 
 
-def claim_lines(targets: Sequence[Target], machines: Sequence[Machine]) -> Lines:
-    """Reports about a device for which not even a stand-in was measured."""
-    stand_in_ran = any("nullcuda" in machine.devices for machine in machines)
-    for target in targets:
-        claim = target.upstream
-        if all(machine.is_only_claimed(target) for machine in machines) and not (
-            stand_in_ran and claim["device"] == "cuda"
-        ):
-            dates = [f"{key} in {claim[key]}" for key in ("introduced", "fixed") if claim.get(key)]
-            when = f" ({', '.join(dates)})" if dates else ""
-            where = f"{target.name} on {claim['device']}{when}"
-            yield line(
-                f"Claimed upstream, not measured: {where} {claim.get('url') or ''}".strip(), "dim"
-            )
+def claim_lines(release: str, targets: Sequence[Target], machines: Sequence[Machine]) -> Lines:
+    """Reports about a GPU that no machine has measured, there or on any device where they apply."""
+    claims = [
+        {known.claim.target.name: known for known in machine.claims(targets, release)}
+        for machine in machines
+    ]
+    for name, known in claims[0].items():
+        is_untried = all(name in own and not own[name].measured for own in claims)
+        if is_untried and known.standing in _CLAIMED:
+            claim, releases = known.claim, cases.claimed_releases(known.claim.target)
+            where = f"{name} on {claim.device}" + (f" ({releases})" if releases else "")
+            said = f"Claimed upstream {_CLAIMED[known.standing]}, not measured: {where}"
+            yield line(f"{said} {claim.target.upstream.get('url') or ''}".strip(), "dim")
 
 
-def _fault_lines(fault: KnownFault) -> Lines:
-    series, record = fault.series, fault.record
-    caveats = "".join(f"; {caveat}" for caveat in wording.fault_caveats(fault))
+def _variant_label(name: str, variant: Variant) -> str:
+    if variant.role == "case":
+        return f"{name} ({RAISED[variant.figure]})" if variant.figure in RAISED else name
+    only_for = f" for {' and '.join(variant.belongs_to)}" if variant.belongs_to else ""
+    return f"{name} ({variant.role}{only_for})"
+
+
+def _fault_lines(known: cases.Known) -> Lines:
+    series, outcome = known.series, known.outcome
+    detail = f" ({outcome.detail})" if outcome.detail else ""
+    heading = "; ".join([f"  {series.name}: {outcome.headline}{detail}", *known.caveats])
     if series.role != "case":
-        yield line(f"  {series.name}: {wording.outcome(record)}{caveats}", "dim")
+        yield line(heading, "dim")
         return
-    yield line(
-        f"  {series.name}: {wording.outcome(record)}{caveats}", VERDICT_STYLES[record.verdict]
-    )
+    yield line(heading, VERDICT_STYLES.get(outcome.kind, "bold cyan"))
     if series.variant == series.target.default_variant and series.target.title:
         yield line(f"    {series.target.title}")
     elif series.about:
         yield line(f"    {series.about}")
-    yield line(f"    nearest release without it: {wording.nearest_without(fault)}")
-    for workaround, result in fault.workarounds:
-        yield line(
-            f"    workaround: {workaround.variant} ({wording.workaround_outcome(result, record)})"
-        )
+    yield line(f"    nearest release without it: {known.nearest_without}")
+    for workaround, result in known.workarounds:
+        yield line(f"    workaround: {workaround.variant} ({result})")
+        if workaround.warning:
+            yield line(f"    warning: {workaround.warning}", "yellow")
 
 
 def _fault_json(fault: KnownFault) -> dict[str, Any]:
@@ -153,8 +165,33 @@ def _fault_json(fault: KnownFault) -> dict[str, Any]:
         **(verdict_json(fault.record) or {}),
         "nearest_without": [verdict_json(record) for record in fault.nearest_without],
         "workarounds": {s.variant: verdict_json(record) for s, record in fault.workarounds},
+        "warnings": _warnings(fault),
         "control_has_it": fault.control_has_it,
     }
+
+
+def _regression_json(known: KnownRegression) -> dict[str, Any]:
+    return {
+        **series_json(known.series),
+        **(cost_json(known.cost) or {}),
+        "figure": known.series.figure,
+        "ratio": known.cost.ratio,
+        "baseline": cost_json(known.cost.baseline),
+        "nearest_without": [cost_json(cost) for cost in known.nearest_without],
+        "workarounds": {series.variant: cost_json(cost) for series, cost in known.workarounds},
+        "warnings": _warnings(known),
+        "control_has_it": known.control_has_it,
+    }
+
+
+def _warnings(known: KnownFault | KnownRegression) -> dict[str | None, str]:
+    return {series.variant: series.warning for series, _ in known.workarounds if series.warning}
+
+
+def _claim_json(known: KnownClaim) -> dict[str, Any]:
+    target = known.claim.target
+    said = {key: target.upstream.get(key) for key in ("device", "claim", "url")}
+    return {"scenario": target.name, **said, "standing": known.standing}
 
 
 def _device_roles(target: Target) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from torchleak.history.fault import fault_size, is_fault, is_milder
-from torchleak.history.machine import KnownFault, Machine
+from torchleak.history.machine import KnownFault, KnownRegression, Machine
 from torchleak.history.series import Episode, Series
 from torchleak.records.model import Record
 from torchleak.report.finding import figure
@@ -37,7 +37,7 @@ def caveats(series: Series) -> list[str]:
     return notes
 
 
-def fault_caveats(fault: KnownFault) -> list[str]:
+def fault_caveats(fault: KnownFault | KnownRegression) -> list[str]:
     shared = ["its control has it too, so the cause is not the one described"]
     return caveats(fault.series) + (shared if fault.control_has_it else [])
 
@@ -85,18 +85,18 @@ def introduced(series: Series, episode: Episode) -> str:
     first, before = episode.records[0], episode.before
     if before is None:
         return f"already in {first.torch}, the oldest release with a verdict"
-    when = _when(series, before, first)
-    return f"{when}, in place of {outcome(before)}" if is_fault(before) else when
+    began = when(series, before.torch, first.torch)
+    return f"{began}, in place of {outcome(before)}" if is_fault(before) else began
 
 
 def fixed(series: Series, episode: Episode) -> str:
     last, after = episode.records[-1], episode.after
     if after is None:
         return f"still in {last.torch}, the newest release with a verdict"
-    when = _when(series, last, after)
+    ended = when(series, last.torch, after.torch)
     if not series.was_relieved(episode):
-        return f"no: it got worse {when}"
-    return f"{when}; {remainder(after, last)}" if is_fault(after) else when
+        return f"no: it got worse {ended}"
+    return f"{ended}; {remainder(after, last)}" if is_fault(after) else ended
 
 
 def status(series: Series) -> str:
@@ -108,13 +108,13 @@ def status(series: Series) -> str:
     episode = series.episodes[-1]
     first, last = episode.records[0], episode.records[-1]
     if episode.after:
-        return f"fixed {_briefly_when(series, last, episode.after)}"
+        return f"fixed {briefly_when(series, last.torch, episode.after.torch)}"
     if episode.before is None:
         return "wherever measured"
-    when = _briefly_when(series, episode.before, first)
+    began = briefly_when(series, episode.before.torch, first.torch)
     if is_milder(first, episode.before):
-        return f"eased {when}"
-    return f"{'worse' if is_fault(episode.before) else 'began'} {when}"
+        return f"eased {began}"
+    return f"{'worse' if is_fault(episode.before) else 'began'} {began}"
 
 
 def names_by_device(series: Sequence[Series], machine: Machine) -> str:
@@ -137,11 +137,9 @@ def _shortest_name(series: Series, among: Sequence[Series], machine: Machine) ->
     return series.target.name if all(case in among for case in cases) else series.name
 
 
-def _when(series: Series, older: Record, newer: Record) -> str:
-    if series.distance(older, newer) == 1:
-        return f"in {newer.torch}"
-    return f"after {older.torch}, by {newer.torch}"
+def when(series: Series, older: str | None, newer: str | None) -> str:
+    return f"in {newer}" if series.are_neighbours(older, newer) else f"after {older}, by {newer}"
 
 
-def _briefly_when(series: Series, older: Record, newer: Record) -> str:
-    return f"{'in' if series.distance(older, newer) == 1 else 'by'} {newer.torch}"
+def briefly_when(series: Series, older: str | None, newer: str | None) -> str:
+    return f"{'in' if series.are_neighbours(older, newer) else 'by'} {newer}"

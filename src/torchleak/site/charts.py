@@ -7,7 +7,8 @@ from statistics import median
 from torchleak.history.fault import fault_size, is_counted, is_fault
 from torchleak.history.series import Series
 from torchleak.records.model import Record, Timing
-from torchleak.site.plots import Chart, Line
+from torchleak.site.plots import Chart, Line, Unit
+from torchleak.targets.target import Target
 from torchleak.verdict.estimate import Estimate
 from torchleak.verdict.judge import BYTE_COUNTERS, COUNTERS
 
@@ -49,9 +50,8 @@ def across_releases(variants: Sequence[Series], releases: Sequence[str]) -> Char
 def telling_record(variants: Sequence[Series]) -> tuple[Series, Record] | None:
     """The case on the newest release where it is at its worst; with no fault, on the newest."""
     for series in variants:
-        if series.worst and series.role == "case":
-            alike = (r for r in reversed(series.conclusive) if r.verdict == series.worst.verdict)
-            return series, next(record for record in alike if not series.is_leftover(record))
+        if series.newest_at_worst and series.role == "case":
+            return series, series.newest_at_worst
     return next(((s, s.conclusive[-1]) for s in variants if s.conclusive), None)
 
 
@@ -76,31 +76,38 @@ def growth_curves(variants: Sequence[Series], case: Series, lead: Record) -> Cha
     )
 
 
-def timing_charts(timings: Sequence[Timing], releases: Sequence[str], what: str) -> list[Chart]:
-    """`what` names the thing that was timed, such as `a step`."""
+def timing_charts(
+    timings: Sequence[Timing], releases: Sequence[str], target: Target, what: str
+) -> list[Chart]:
+    """`what` names the thing that was timed, such as `a step`. The fault's own figure is first."""
 
     def lines(read: Callable[[Timing], Estimate | float | None]) -> list[Line]:
         known = {(t.variant, t.torch): v for t in timings if (v := read(t)) is not None}
+        roles = {name: variant.role for name, variant in target.variants.items()}
         return [
-            _line(variant or what, [known.get((variant, r), math.nan) for r in releases], n == 0)
-            for n, variant in enumerate(dict.fromkeys(variant for variant, _ in known))
+            _line(
+                (name or what) + ("" if role == "case" else f" ({role})"),
+                [known.get((name, release), math.nan) for release in releases],
+                role == "case",
+            )
+            for name, role in list[tuple[str | None, str]](roles.items()) or [(None, "case")]
+            if any(variant == name for variant, _ in known)
         ]
 
+    def chart(of: str, interval: str, label: str, drawn: list[Line]) -> Chart:
+        bars = f" A bar is {interval}." if any(line.intervals for line in drawn) else ""
+        unit: Unit = "seconds" if label == "time" else "bytes"
+        return Chart(f"{of}, by release.{bars}", label, unit, drawn, releases)
+
     times = lines(lambda t: t.time or (median(t.seconds) if t.seconds else None))
-    work, resident = lines(lambda t: t.work_peak), lines(lambda t: t.peak_resident_bytes)
-    bars = " A bar is the 95% interval." if any(line.intervals for line in times) else ""
+    resident = lines(lambda t: t.resident_peak or t.peak_resident_bytes)
     charts = [
-        Chart(f"Median time of {what}, by release.{bars}", "time", "seconds", times, releases),
-        Chart("Peak of what the workload allocates, by release.", "peak", "bytes", work, releases),
-        Chart(
-            "Peak resident memory of the process, by release.",
-            "resident",
-            "bytes",
-            resident,
-            releases,
-        ),
+        chart(f"Median time of {what}", "the 95% interval", "time", times),
+        chart("Peak of what the work allocates", "its noise", "peak", lines(lambda t: t.work_peak)),
+        chart("Peak resident memory of the process", "its noise", "resident", resident),
     ]
-    return [chart for chart in charts if chart.lines]
+    figures = {variant.figure for variant in target.variants.values()}
+    return sorted((c for c in charts if c.lines), key=lambda c: c.y_label not in figures)
 
 
 def _line(label: str, figures: Sequence[Estimate | float], is_case: bool) -> Line:

@@ -1,50 +1,86 @@
 """How a verdict looks in a matrix. Its letter says everything that its colour does."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from torchleak.history.machine import Machine
 from torchleak.history.series import Series
+from torchleak.report.cases import outcome_on
+
+Colours = tuple[str, str]
+"""Fill and ink."""
 
 
 @dataclass(frozen=True)
 class Mark:
     name: str
     glyph: str
-    fill: str
-    ink: str
     meaning: str
+    light: Colours
+    dark: Colours
 
     @property
     def css(self) -> str:
         return self.name.replace(" ", "-")
 
 
+_RED, _AMBER, _PURPLE = ("#b3261e", "#ffffff"), ("#f2b134", "#2b1d00"), ("#6b3fa0", "#ffffff")
+_TEAL, _BLUE = ("#0b6e75", "#ffffff"), ("#1f55b5", "#ffffff")
+_PINK = ("#f6c9c4", "#7a1610"), ("#4d2320", "#f6c9c4")
+_PALE_BLUE = ("#cfe3f5", "#16436b"), ("#1b3044", "#a9cdee")
+_GREEN = ("#dcefe2", "#2a6b41"), ("#1a2e21", "#8fcda4")
+_YELLOW = ("#fff6d6", "#5c4a00"), ("#3b3413", "#f0dc8c")
+_STARK = ("#3d434b", "#ffffff"), ("#c4c9d1", "#141414")
+_GREY = ("#e3e5e8", "#555c66"), ("#2a2c30", "#a8afb9")
+_BLANK = ("#ffffff", "#555c66"), ("#141414", "#a8afb9")
+
 MARKS = {
     mark.name: mark
     for mark in (
-        Mark("leak", "L", "#b3261e", "#ffffff", "still growing with every step, after gc"),
-        Mark("cycle", "C", "#f2b134", "#2b1d00", "piles up until the cycle collector runs"),
-        Mark("fragmentation", "F", "#6b3fa0", "#ffffff", "the allocator cannot give memory back"),
-        Mark("smaller", "s", "#f6c9c4", "#7a1610", "the row's fault, at under a tenth of its size"),
-        Mark("bounded", "b", "#cfe3f5", "#16436b", "grew, then stopped: a cache or warm-up"),
-        Mark("clean", "✓", "#dcefe2", "#2a6b41", "no growth above the detection limit"),
-        Mark("inconclusive", "?", "#fff6d6", "#5c4a00", "the budget ran out first"),
-        Mark("error", "!", "#3d434b", "#ffffff", "the workload raised, crashed or hung"),
-        Mark("unsupported", "/", "#e3e5e8", "#555c66", "the release lacks the API or device"),
-        Mark("not measured", "", "#ffffff", "#555c66", "nothing is known"),
+        Mark("leak", "L", "still growing with every step, after gc", _RED, _RED),
+        Mark("cycle", "C", "piles up until the cycle collector runs", _AMBER, _AMBER),
+        Mark("fragmentation", "F", "the allocator cannot give memory back", _PURPLE, _PURPLE),
+        Mark("higher peak", "P", "the peak is well above an earlier release's", _TEAL, _TEAL),
+        Mark("slower", "T", "the time is well above an earlier release's", _BLUE, _BLUE),
+        Mark("smaller", "s", "the row's fault, at under a tenth of its size", *_PINK),
+        Mark("bounded", "b", "grew, then stopped: a cache or warm-up", *_PALE_BLUE),
+        Mark("clean", "✓", "no growth above the detection limit", *_GREEN),
+        Mark("not raised", "=", "the row's time or peak is not well above earlier ones", *_GREEN),
+        Mark("inconclusive", "?", "the budget ran out first, or a timing cannot tell", *_YELLOW),
+        Mark("error", "!", "the workload raised, crashed or hung", *_STARK),
+        Mark("unsupported", "/", "the release lacks the API or device", *_GREY),
+        Mark("not timed", "·", "the row is about a time or a peak, which was not taken", *_BLANK),
+        Mark("not measured", "", "nothing is known", *_BLANK),
     )
 }
 
 
 def mark_of(series: Series, release: str) -> Mark:
-    record = series.records.get(release)
-    return MARKS["smaller" if record and series.is_leftover(record) else series.verdict_on(release)]
+    kind, record = outcome_on(series, release).kind, series.records.get(release)
+    is_leftover = record and kind == record.verdict and series.is_leftover(record)
+    return MARKS["smaller" if is_leftover else kind]
+
+
+def marks_in(rows: Iterable[Series], releases: Sequence[str]) -> list[Mark]:
+    used = {mark_of(series, release) for series in rows for release in releases}
+    return [mark for mark in MARKS.values() if mark in used]
+
+
+def stylesheet() -> str:
+    def rules(colours: Iterable[Colours]) -> str:
+        return "".join(
+            f".{mark.css} {{ background: {fill}; color: {ink}; }}\n"
+            for mark, (fill, ink) in zip(MARKS.values(), colours, strict=True)
+        )
+
+    light, dark = rules(m.light for m in MARKS.values()), rules(m.dark for m in MARKS.values())
+    return f"{light}@media screen and (prefers-color-scheme: dark) {{\n{dark}}}\n"
 
 
 def matrix_rows(machine: Machine, device: str) -> list[Series]:
     """The reported cases. Measured ones come first, and mere controls on this device last."""
     cases = [s for s in machine.series if s.device == device and s.role == "case"]
-    return sorted(cases, key=lambda series: (not series.is_at_home, not series.records))
+    return sorted(cases, key=lambda series: (not series.is_at_home, not series.is_measured))
 
 
 def row_variant(machine: Machine, series: Series) -> str:

@@ -1,12 +1,10 @@
 """Writes the pages. Each machine has a set of its own; the fullest history is the front page."""
 
-import shlex
 import shutil
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import jinja2
 import pygments
@@ -14,17 +12,17 @@ from markupsafe import Markup
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
-from torchleak.history.fault import is_fault
 from torchleak.history.load import History
 from torchleak.history.machine import Machine
 from torchleak.history.timings import changes_beyond_noise
+from torchleak.nullcuda import DEFAULT_CAPACITY
 from torchleak.releases.table import all_releases, release_date, version_key
-from torchleak.report import costs, wording
-from torchleak.report.finding import figure
-from torchleak.site import charts, marks
-from torchleak.site.asv_pages import asv_name
+from torchleak.report import cases, costs, wording
+from torchleak.site import charts, marks, search
+from torchleak.site.asv_pages import asv_link
 from torchleak.site.names import is_web_link, slug
 from torchleak.site.plots import Gallery
+from torchleak.site.reproduce import recipes
 from torchleak.support.text import printable
 from torchleak.support.units import format_bytes
 from torchleak.targets.catalogue import IMPORT_TORCH
@@ -59,6 +57,7 @@ def write_pages(history: History, site: Path, gallery: Gallery) -> None:
 
     for machine in machines:
         write(machine, "index.html", "front.html")
+        write(machine, "search.html", "search.html")
         write(machine, _page_of(IMPORT_TORCH), "import.html", target=IMPORT_TORCH)
         for target in history.targets:
             write(machine, _page_of(target), "scenario.html", target=target)
@@ -89,7 +88,11 @@ def _templates() -> jinja2.Environment:
     )
     templates.globals.update(
         wording=wording,
-        figure_of=figure,
+        cases=cases,
+        search=search,
+        recipes=recipes,
+        stand_in_capacity=DEFAULT_CAPACITY,
+        official_releases=[release.version for release in all_releases()],
         charts=charts,
         costs=costs,
         changes_beyond_noise=changes_beyond_noise,
@@ -97,22 +100,16 @@ def _templates() -> jinja2.Environment:
         page_of=_page_of,
         import_torch=IMPORT_TORCH,
         release_date=release_date,
-        asv_link=_asv_link,
+        asv_link=asv_link,
         upstream_links=_upstream_links,
     )
     templates.filters.update(
         bytes=format_bytes,
         python=_highlighted,
-        shell=shlex.quote,
         breakable=_breakable,
     )
-    templates.tests.update(fault=is_fault, web_link=is_web_link)
+    templates.tests.update(web_link=is_web_link)
     return templates
-
-
-def _asv_link(machine: Machine, target: Target, figure: str) -> str:
-    name = quote(f"{target.name.replace('-', '_')}.{figure}")
-    return f"asv/index.html#{name}?machine={asv_name(machine)}"
 
 
 def _upstream_links(upstream: Mapping[str, Any]) -> list[str]:
@@ -135,7 +132,4 @@ def _write_static(folder: Path) -> None:
     folder.mkdir()
     for source in (_HERE / "static").iterdir():
         shutil.copyfile(source, folder / source.name)
-    rules = (
-        f".{m.css} {{ background: {m.fill}; color: {m.ink}; }}\n" for m in marks.MARKS.values()
-    )
-    (folder / "marks.css").write_text("".join(rules))
+    (folder / "marks.css").write_text(marks.stylesheet())

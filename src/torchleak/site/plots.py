@@ -21,6 +21,8 @@ _MARKERS = "osD^vPX"
 _WIDTH, _PLOT_HEIGHT, _LEGEND_ROW, _MARGIN_BELOW = 10.0, 2.3, 0.23, 0.8
 _MOST_LABELS = 16
 
+Unit = Literal["bytes", "seconds", "count"]
+
 
 @dataclass(frozen=True)
 class Line:
@@ -36,7 +38,7 @@ class Line:
 class Chart:
     caption: str
     y_label: str
-    unit: Literal["bytes", "seconds", "count"]
+    unit: Unit
     lines: Sequence[Line]
     releases: Sequence[str] = ()
     """Where given, x is an index into these; else it is the step."""
