@@ -8,7 +8,7 @@ from asv.step_detect import detect_regressions
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchleak.asv_plugin.levels import LONE_TIME_NOISE, steps_of
+from torchleak.asv_plugin.levels import steps_of
 from torchleak.verdict.estimate import LEAST_CHANGE, Estimate
 
 
@@ -21,7 +21,7 @@ def listed(*figures):
     points = dict(
         enumerate(each if isinstance(each, Estimate) else timed(each) for each in figures)
     )
-    _, _, rises = detect_regressions(steps_of(points, LEAST_CHANGE, LONE_TIME_NOISE), LEAST_CHANGE)
+    _, _, rises = detect_regressions(steps_of(points, LEAST_CHANGE, is_time=True), LEAST_CHANGE)
     return [rise[:2] for rise in rises or []]
 
 
@@ -35,7 +35,14 @@ def listed(*figures):
         ((1, 1, 4, 4, 2, 2), [(1, 2)]),
         ((1, 1, timed(1.5, 0.6), 2, 2), [(1, 3)]),
         ((1, 1, 1.06, 1.12, 1.12), [(1, 3)]),
+        ((1, 2, 4), [(0, 1), (1, 2)]),
+        ((1, 1, 1.11, 1.25, 1.25), [(1, 3)]),
+        ((1,) * 4 + (1.11,) * 4, [(3, 4)]),
+        ((1.05, 1, 1.05, 1, 1, 1.14, 1.2, 1.14, 1.14), []),
         ((1, 1, 1.07, 1.07), []),
+        ((1, 1, 1.3, 1.06, 1.06), []),
+        ((1, 1, 0.88, 1.055, 1.055), []),
+        ((1, 1, 1.11, 1.06, 1.06, 1.06), []),
         ((1, 1, timed(1.5, 0.4), timed(1.5, 0.4)), []),
         ((1, 1, 1, 1.15), []),
         ((1, 1, 0.7, 1, 1), []),

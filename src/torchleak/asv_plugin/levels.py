@@ -6,13 +6,15 @@ within the noise, and on a few it finds none at all.
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from statistics import median, median_high, median_low
 from typing import NamedTuple
 
 from torchleak.verdict.estimate import Estimate
 
-LONE_TIME_NOISE = 0.2
+_LONE_TIME_NOISE = 0.2
 """Of a time that no neighbouring release bears out: one pair of processes can be that unlucky."""
+_ENOUGH_FOR_SCATTER = 8
 
 _Point = tuple[int, Estimate]
 
@@ -27,24 +29,48 @@ class Step(NamedTuple):
     error: float
 
 
-def steps_of(points: Mapping[int, Estimate], threshold: float, lone_noise: float = 0) -> list[Step]:
+def steps_of(points: Mapping[int, Estimate], threshold: float, is_time: bool = False) -> list[Step]:
     """The two releases at each step's edge have intervals that are `threshold` apart.
 
     So the change outlasts the noise of measuring them again. A release that fits the levels on
     both sides belongs to neither.
     """
     # Times by the first method have no interval, so they never make a step.
-    bounded = [point for point in points.items() if math.isfinite(point[1].high)]
-    first, *others = bounded or list(points.items())[-1:]
-    levels = [[first]]
-    for revision, point in others:
+    kept = [point for point in points.items() if math.isfinite(point[1].high)]
+    if is_time and len(kept) >= _ENOUGH_FOR_SCATTER:
+        threshold = max(threshold, _scatter([point.value for _, point in kept]))
+    levels = _levels(kept or list(points.items())[-1:], threshold)
+    while is_time and (outlier := _first_outlier(levels)):
+        kept.remove(outlier)
+        levels = _levels(kept, threshold)
+    return [_step(level, threshold, is_time) for level in levels]
+
+
+def _scatter(values: Sequence[float]) -> float:
+    """How far nine in ten neighbours differ by chance, which an interval of turns cannot show."""
+    return 2.5 * median(abs(a - b) / (max(a, b) or 1) for a, b in pairwise(values))
+
+
+def _levels(points: Sequence[_Point], threshold: float) -> list[list[_Point]]:
+    levels = [[points[0]]]
+    for revision, point in points[1:]:
         if _are_apart(_typical(levels[-1]), point, threshold):
             while levels[-1][1:] and not _are_apart(levels[-1][-1][1], point, threshold):
                 levels[-1].pop()
-            levels.append([(revision, point)])
-        else:
-            levels[-1].append((revision, point))
-    return [_step(level, lone_noise) for level in levels]
+            levels.append([])
+        levels[-1].append((revision, point))
+    return levels
+
+
+def _first_outlier(levels: Sequence[Sequence[_Point]]) -> _Point | None:
+    """A release alone between two levels, unless it is a large part of the way between them."""
+    for earlier, level, later in zip(levels, levels[1:], levels[2:], strict=False):
+        before, own, after = (_typical(each).value for each in (earlier, level, later))
+        factor = 1 + _LONE_TIME_NOISE
+        is_on_the_way = before * factor < own < after or before / factor > own > after
+        if len(level) == 1 and not is_on_the_way:
+            return level[0]
+    return None
 
 
 def _are_apart(one: Estimate, other: Estimate, threshold: float) -> bool:
@@ -58,6 +84,9 @@ def _typical(level: Sequence[_Point]) -> Estimate:
     return Estimate(median(values), median_high(lows), median_low(highs))
 
 
-def _step(level: Sequence[_Point], lone_noise: float) -> Step:
-    value, least = _typical(level).value, min(point.value for _, point in level)
-    return Step(level[0][0], level[-1][0] + 1, value, least, 0 if level[1:] else value * lone_noise)
+def _step(level: Sequence[_Point], threshold: float, is_time: bool) -> Step:
+    """asv lists a rise that exceeds `error`, so whole levels are held to the rule of the edges."""
+    typical, least = _typical(level), min(point.value for _, point in level)
+    share = 1 - typical.low / (typical.high * (1 + threshold)) if 0 < typical.high < math.inf else 0
+    error = typical.value * max(share, _LONE_TIME_NOISE if is_time and len(level) == 1 else 0)
+    return Step(level[0][0], level[-1][0] + 1, typical.value, least, error)

@@ -11,7 +11,7 @@ from asv.config import Config
 from asv.graph import Graph
 from asv.util import write_json
 
-from torchleak.asv_plugin.levels import LONE_TIME_NOISE, steps_of
+from torchleak.asv_plugin.levels import steps_of
 from torchleak.asv_plugin.lines import Line
 from torchleak.asv_plugin.suite import Benchmark
 from torchleak.measuring.request import Request
@@ -21,12 +21,12 @@ from torchleak.verdict.estimate import LEAST_CHANGE
 
 def replace_steps(conf: Config, benchmark: Benchmark, lines: Sequence[Line]) -> None:
     thresholds = conf.regressions_thresholds.items()
-    lone_noise = LONE_TIME_NOISE if benchmark.figure.asv_type == "time" else 0
+    is_time = benchmark.figure.asv_type == "time"
     for line in filter(lambda line: line.points, lines):
         set_for_it = (float(value) for names, value in thresholds if re.match(names, line.name))
         steps = line.graph.get_steps()
         steps = steps if line.graph.scalar_series else steps[line.index]
-        steps[:] = steps_of(line.points, max(set_for_it, default=LEAST_CHANGE), lone_noise)
+        steps[:] = steps_of(line.points, max(set_for_it, default=LEAST_CHANGE), is_time)
 
 
 def telling_first(benchmark: Benchmark, lines: Sequence[Line]) -> list[Line]:
