@@ -137,7 +137,11 @@ def test_an_empty_graph_says_why(page):
     expect(page.get_by_role("button", name="cuda not measured")).to_be_visible()
     page.get_by_role("button", name="nullcuda").click()
     expect(page.locator("#graph-message")).to_be_hidden()
+    expect(page.locator("#reference")).to_be_hidden()  # nothing is relative to 0 B
+    page.get_by_role("button", name="log scale").click()
+    expect(page.locator("#graph-message")).to_contain_text("leaves out the points at zero")
     page.goto("#gone.time_step")
+    page.set_viewport_size({"width": 900, "height": 700})
     expect(page.locator("#graph-message")).to_contain_text("No results are published")
 
 

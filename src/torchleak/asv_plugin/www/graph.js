@@ -102,7 +102,9 @@
       yaxis: { ...yaxis, axisLabel: "", tickColor: "rgba(128, 136, 148, 0.25)" },
     };
     if (!isRelative) mended.yaxis.tickFormatter = (value) => torchleak.amount(value, unit);
-    if (!yaxis.transform) {
+    if (yaxis.transform && unit === "bytes") {
+      mended.yaxis.ticks = Object.values(torchleak.UNITS.bytes).flatMap((size) => [size, 10 * size, 100 * size]);
+    } else if (!yaxis.transform) {
       const inView = ([x]) => !(x < xaxis.min || x > xaxis.max);
       const values = series.flatMap(({ data }) => data.filter(hasValue).filter(inView))
         .flatMap((point) => [point[1], ...(point.interval ?? [])]);
@@ -124,6 +126,8 @@
   }
 
   torchleak.wrap($, "plot", (stock, place, all, options) => {
+    // asv draws a graph that was left again at each new size of the window, and flot then throws.
+    if ($(place).is("#graph :hidden") && $(place).data("plot")) return $(place).data("plot");
     if (!$(place).is("#main-graph")) return stock(place, all, options);
     // Colours go by position among all that were asked for, as in the overview below.
     const series = all.map((one, color) => ({ ...one, color, label: shorten(one.label) }))
@@ -131,7 +135,11 @@
     const legend = { ...options.legend, container: $("#graph-legend").empty() };
     plot = stock(place, series, { ...options, ...mendAxes(series, options), legend });
     cursor = { series: 0, point: -1 };
-    say(series.length ? "" : "Nothing was measured for this choice. Choose another device, variant or machine.");
+    const hasZero = series.some(({ data }) => data.filter(hasValue).some(([, y]) => y <= 0));
+    if (!series.length) say("Nothing was measured for this choice. Choose another device, variant or machine.");
+    else say(hasZero && options.yaxis.transform ? "The log scale leaves out the points at zero." : "");
+    // Relative figures go on a log scale, whose ticks asv would count down to zero for ever.
+    $("#reference").toggle(!hasZero);
     setTimeout(writeValues); // once asv has drawn the overview
     return plot;
   });
