@@ -74,7 +74,7 @@ def test_a_timing_without_times_is_passed_over(project, capsys):
     identity = {"scenario": "import_torch", "variant": None, "workload": "import"}
     project.store("2.8.0", kind=Timing, method=TIMING_METHOD, peak_resident_bytes=-5, **identity)
     assert main(["run", "--torch=2.8.0", "--scenario=import_torch", "--no-publish"]) == 0
-    assert "time, resident" not in capsys.readouterr().out
+    assert "time, peak" not in capsys.readouterr().out
 
 
 def test_a_terminal_that_cannot_show_a_name_gets_it_spelled(project, monkeypatch):

@@ -122,7 +122,7 @@ def test_settings_are_refused_for_a_local_run(project, capsys):
     ("has_commands", "has_extra", "said"),
     [
         (False, True, "no sbatch on PATH"),
-        (True, False, "pip install 'torchleak[slurm]'"),
+        (True, False, "pip install '.[slurm]'"),
         (True, True, "no Slurm cluster answers (controller is down)"),
     ],
 )

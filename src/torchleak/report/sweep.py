@@ -74,7 +74,7 @@ def table_lines(plans: Sequence[Plan], targets: Sequence[Target], width: int) ->
         yield from _grid_lines(device, releases, rows, width)
     machines = machines_of(plans)
     for machine in machines:
-        title = f"time, resident on {machine}" if machines[1:] else "time, resident"
+        title = f"time, peak on {machine}" if machines[1:] else "time, peak"
         yield from _timing_lines(title, [plan for plan in plans if plan.machine == machine], width)
     yield from _reason_lines(plans)
 
@@ -104,7 +104,9 @@ def summary(plans: Sequence[Plan], machine: str) -> dict[str, Any]:
 
 
 def _timing(timing: Timing) -> str:
-    return f"{time_text(timing)}, {format_bytes(timing.peak_resident_bytes or 0)}"
+    """The work's own peak, which a process's would hide. The import does no work."""
+    peak = timing.work_peak or timing.resident_peak
+    return f"{time_text(timing)}, {format_bytes(peak.value)}" if peak else time_text(timing)
 
 
 def _cell(record: Record | None) -> Text:

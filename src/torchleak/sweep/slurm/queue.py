@@ -87,7 +87,7 @@ def require_cluster() -> None:
     if missing := [command for command in _COMMANDS if not shutil.which(command)]:
         lacking.append(f"a cluster's login node (there is no {missing[0]} on PATH here)")
     if not importlib.util.find_spec("submitit"):
-        lacking.append("submitit (pip install 'torchleak[slurm]')")
+        lacking.append("submitit (in torchleak's clone: pip install '.[slurm]')")
     way_out = "To measure on this machine, use --executor local."
     if lacking:
         raise Unavailable(f"--executor slurm needs {' and '.join(lacking)}. {way_out}")
