@@ -16,10 +16,8 @@ from torchleak.site.build import publish
 from torchleak.support.units import KIB
 from torchleak.targets.catalogue import catalogued
 
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
-pytestmark = [pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH"), needs_npm]
+expect = pytest.importorskip("playwright.sync_api").expect
+pytestmark = needs_npm
 
 LEAK, TIME = "gpu.track_leaked_bytes_per_step", "costly.time_step"
 PAGES = {
@@ -51,17 +49,15 @@ def sites(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def tab(sites):
+def tab(browser, sites):
     """One for all tests, since each new one starts a process. Addresses start at asv's pages."""
-    with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu"])
-        page, problems = browser.new_page(base_url=f"{sites[0]}/html/asv/index.html"), []
-        page.set_default_timeout(120_000)
-        expect.set_options(timeout=120_000)
-        page.on("pageerror", lambda error: problems.append(str(error)))
-        # jQuery only logs what goes wrong in a callback.
-        page.on("console", lambda line: "exception" in line.text and problems.append(line.text))
-        yield page, problems
+    page, problems = browser.new_page(base_url=f"{sites[0]}/html/asv/index.html"), []
+    page.set_default_timeout(120_000)
+    expect.set_options(timeout=120_000)
+    page.on("pageerror", lambda error: problems.append(str(error)))
+    # jQuery only logs what goes wrong in a callback.
+    page.on("console", lambda line: "exception" in line.text and problems.append(line.text))
+    return page, problems
 
 
 @pytest.fixture
