@@ -68,6 +68,8 @@ def test_every_page_fits_a_phone_links_to_what_exists_and_keeps_text_as_text(pag
         page.eval_on_selector_all("details", "all => all.forEach(one => one.open = true)")
         assert page.evaluate("document.documentElement.scrollWidth") <= 375, path
         assert page.locator(".planted").count() == 0, path
+        widths = page.eval_on_selector_all("figure img", "all => all.map(image => image.width)")
+        assert all(width <= 375 for width in widths), path
         links = page.eval_on_selector_all("a", "all => all.map(a => [a.protocol, a.pathname])")
         assert all(kind == "https:" or os.path.isfile(target) for kind, target in links), path
     page.goto((html / "scenarios" / f"{slug(ODD_NAME)}.html").as_uri())

@@ -58,5 +58,8 @@ def _list_release(options: argparse.Namespace) -> None:
         say()
     show(report.claim_lines(release, history.targets, machines))
     say(f"To see one for yourself: torchleak check NAME --torch {release}", "dim")
-    if any(machine.regressions(release) for machine in machines):
-        say(f"For a raised cost: torchleak bisect NAME --metric peak|time --bad {release}", "dim")
+    raised = {known.series.figure for machine in machines for known in machine.regressions(release)}
+    for figure in sorted(raised):
+        say(
+            f"For a raised {figure}: torchleak bisect NAME --metric {figure} --bad {release}", "dim"
+        )

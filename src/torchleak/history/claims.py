@@ -18,6 +18,14 @@ class Claim:
     def device(self) -> str:
         return str(self.target.upstream.get("device") or "")
 
+    @property
+    def is_about_a_gpu(self) -> bool:
+        """Without a link there is no report, and `claim` only says so."""
+        upstream = self.target.upstream
+        return self.device in ("cuda", "mps") and bool(
+            upstream.get("claim") and upstream.get("url")
+        )
+
     def covers(self, release: str) -> Literal["yes", "no", "unknown"]:
         key = version_key(release)
         introduced, fixed = self._release("introduced"), self._release("fixed")

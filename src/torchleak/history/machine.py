@@ -13,8 +13,6 @@ from torchleak.records.model import Record, Timing
 from torchleak.releases.table import version_key
 from torchleak.targets.target import DEVICES, Target
 
-_GPUS = ("cuda", "mps")
-
 
 @dataclass(frozen=True)
 class KnownFault:
@@ -44,8 +42,8 @@ class KnownClaim:
 
     claim: Claim
     standing: Literal["claimed", "undated", "other_releases", "absent_here"]
-    """`undated`: the report does not say whether this release has it. `absent_here`: nor does it,
-    and this release was measured to be without the fault that others show."""
+    """Where the report's own range does not settle it: `absent_here` if this release was measured
+    without the fault that others show, or else `undated`."""
     measured: Sequence[Series]
     """Its cases that are known on this release, on the devices where the fault applies."""
 
@@ -90,10 +88,9 @@ class Machine:
 
     def is_only_claimed(self, target: Target) -> bool:
         """Whether its report is about a GPU that it was not measured on. nullcuda is no GPU."""
-        device = target.upstream.get("device")
-        if device not in _GPUS or not target.upstream.get("claim"):
-            return False
-        return not any(s.conclusive or s.costs for s in self.variants(target, device))
+        claim = Claim(target)
+        measured = (s.conclusive or s.costs for s in self.variants(target, claim.device))
+        return claim.is_about_a_gpu and not any(measured)
 
     def cases_at_home(self, target: Target) -> list[Series]:
         return [s for s in self.series if s.target is target and s.role == "case" and s.is_at_home]
@@ -103,7 +100,7 @@ class Machine:
         found = [
             self._known_claim(claim, release)
             for claim in map(Claim, targets)
-            if claim.device in _GPUS and claim.target.upstream.get("claim")
+            if claim.is_about_a_gpu
             if not any(s.is_known_on(release) for s in self.variants(claim.target, claim.device))
         ]
         return sorted(found, key=lambda known: (bool(known.measured), known.claim.device != "mps"))

@@ -11,7 +11,7 @@ RAISED = {"peak": "higher peak", "time": "slower"}
 
 
 def factor(number: float) -> str:
-    return f"{number:,.{0 if number >= 10 else 1 if number >= 2 else 2}f} times"
+    return f"{number:,.{0 if number >= 9.95 else 1 if number >= 1.95 else 2}f} times"
 
 
 def headline(series: Series, cost: Cost) -> str:

@@ -80,6 +80,7 @@ $(() => {
   $.asv.pretty_unit = torchleak.amount;
   if (torchleakSite) {
     $("#nav-li-").before('<li><a href="../index.html">Leak matrix</a></li>');
+    $("#nav-li-").before('<li><a href="../search.html">Search</a></li>');
   }
   $("#nav .navbar-text").parent().addClass("credit").appendTo("#nav > ul");
   torchleak.wrap($.asv, "register_page", (stock, name, show) => stock(name, (params) => {
