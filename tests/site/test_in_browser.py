@@ -92,7 +92,9 @@ def check_asv_pages(page, address):
     page.get_by_text("Benchmark list").click()
     page.locator("#summarylist-body tr", has_text="drip").first.wait_for()
     page.get_by_text("Benchmark grid").click()
-    page.locator('[id="summarygrid-metal.track_leaked_bytes_per_step"] canvas').last.hover()
+    tile = page.locator('[id="summarygrid-metal.track_leaked_bytes_per_step"]').last
+    tile.scroll_into_view_if_needed()  # only then is it drawn
+    tile.locator("canvas").last.hover()
     assert "<b class=planted>" in page.locator(".tooltip-inner", has_text="Metal").inner_text()
     assert page.locator(".planted").count() == 0
     page.goto(f"{address}#import_torch.time_import")
@@ -106,6 +108,8 @@ def check_asv_pages(page, address):
 @needs_npm
 def test_asv_pages_work_offline_with_every_release_legible(page, site):
     check_asv_pages(page, f"{site}asv/index.html")
+    page.get_by_role("link", name="Search", exact=True).click()
+    page.wait_for_url(f"{site}search.html")
 
 
 @needs_npm
