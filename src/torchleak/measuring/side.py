@@ -30,6 +30,9 @@ _MOST_GROWTH = GIB
 # glibc raises these as it goes, and a step's page faults come and go with them. The first is the
 # highest that it would come to; the second keeps the heap from shrinking.
 _SETTLED_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 * MIB), "MALLOC_TRIM_THRESHOLD_": str(GIB)}
+# A larger block is mapped afresh unless the heap happens to have room, which a whole process keeps:
+# a steady 40% either way. A program is spared this cure, as its heap could double.
+_NO_FRESH_PAGES = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 * GIB)}
 
 
 class Side:
@@ -74,12 +77,12 @@ class Side:
     def _run_once(self) -> Unmeasured | None:
         job = _TurnSupervisor(self._request, self._task, self._end_turn, self._is_over)
         if self._request.target is IMPORT_TORCH:
-            self._measurer.run(TimeImport(), job, _launch)
+            self._measurer.run(TimeImport(), job, self._launch)
             if not (timed := job.last(Timed)):
                 return failure_of(job)
             self._end_turn(timed.seconds)
             return None
-        self._measurer.run(self._task, job, _launch)
+        self._measurer.run(self._task, job, self._launch)
         if has_failed(job) and not (job.turns and job.has_run_out):
             return failure_of(job)
         if not job.turns:  # all of its steps together are shorter than a turn
@@ -88,9 +91,9 @@ class Side:
             self._task = dataclasses.replace(self._task, turn_seconds=0.0)
         return None
 
-
-def _launch(variables: Mapping[str, str]) -> dict[str, str]:
-    return {**_SETTLED_MALLOC, **variables}
+    def _launch(self, variables: Mapping[str, str]) -> dict[str, str]:
+        is_scenario = self._request.target.kind == "scenario"
+        return {**(_NO_FRESH_PAGES if is_scenario else _SETTLED_MALLOC), **variables}
 
 
 def _task_for(request: Request, stepping: Stepping) -> TakeTurns:
