@@ -124,3 +124,18 @@ def test_a_side_that_fails_says_why_and_the_rest_are_timed(measurer):
     assert results[1].value > 0
     assert (results[2].verdict, results[2].lack) == ("unsupported", "api")
     assert measure_peak(measurer, broken) == results[0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="glibc's settings")
+def test_a_scenario_is_timed_without_faulting_its_large_blocks_in_again(measurer):
+    source = """
+import resource
+def step():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    bytearray(40 << 20)
+    with open("faults", "a") as file:
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before, file=file)
+"""
+    time_in_turns([(measurer, request_for(source))])
+    first, *later = map(int, Path("faults").read_text().split())
+    assert sorted(later)[len(later) // 2] < first / 10
