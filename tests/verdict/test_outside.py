@@ -9,7 +9,7 @@ from torchleak.probe.sampler import next_stride
 from torchleak.support.units import GIB, KIB, MIB
 from torchleak.verdict.curve import curve
 from torchleak.verdict.holes import hole_rate, may_have_holes
-from torchleak.verdict.judge import judge
+from torchleak.verdict.judge import Limits, judge, should_stop
 from torchleak.verdict.outside import account_for, resident_rate
 
 CUDA = ("device_allocated", "device_driver", "pinned", "refusals")
@@ -109,6 +109,20 @@ def test_workers_that_copy_their_parent(copied, expected, named):
         assert finding.counter == "children"
         assert finding.bytes_per_step == pytest.approx((copied(1000) - copied(500)) / 500, rel=0.15)
         assert curve(samples, finding)[-1][1] == pytest.approx(copied(1000), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("copied", "expected"),
+    [
+        (lambda n: 64 * KIB * n + 5 * MIB * (n > 80), "leak"),
+        (lambda n: 18 * KIB * n + 5 * MIB * (n > 80), "clean"),
+        (saturating(30 * MIB, 250), "clean"),
+    ],
+)
+def test_an_early_jump_does_not_pass_for_copying_that_slows_down(copied, expected):
+    runs = (run(n, ["children"], copied=copied, processes=lambda n: 1) for n in range(256, 999, 25))
+    last = next(samples for samples in runs if should_stop(samples, 1, Limits()))
+    assert verdict(last)[0].verdict == expected
 
 
 def test_a_full_device_is_no_plateau():

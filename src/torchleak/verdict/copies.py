@@ -33,6 +33,13 @@ def copy_rate(samples: Mapping[str, Sequence[int]]) -> float:
     return rate * (size >= _NOTABLE_PER_WORKER * workers)
 
 
+def may_yet_be_notable(samples: Mapping[str, Sequence[int]]) -> bool:
+    """Copying is fast, but so far looks like ending soon. One early jump is enough for that."""
+    if not any(copied := samples.get("copied", ())):
+        return False
+    return late_rate(samples["step"], copied) >= _PROJECTED_FROM_RATE and not copy_rate(samples)
+
+
 def _final_size(steps: Sequence[int], copied: Sequence[int]) -> float:
     """The rate falls in step with the pages that are left to copy, which tells their number."""
     first, middle = (bisect_left(steps, steps[-1] * share) for share in (0.2, 0.6))

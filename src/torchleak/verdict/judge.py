@@ -8,7 +8,7 @@ from statistics import median
 from typing import Literal, Mapping, Sequence
 
 from torchleak.support.units import GIB, KIB, MIB, format_bytes
-from torchleak.verdict.copies import copy_rate
+from torchleak.verdict.copies import copy_rate, may_yet_be_notable
 from torchleak.verdict.trend import WARM_UP_STEPS, Scale, Shape, Trend, assess, is_quiet
 
 # Raise this when a change to the probe or to these rules makes old and new figures incomparable.
@@ -133,6 +133,7 @@ def should_stop(samples: Samples, seconds: float, limits: Limits) -> Stop | None
         return None
     scales = _scales(samples).items()
     quiet = all(is_quiet(steps, samples[name], scale, silence) for name, scale in scales)
+    quiet = quiet and not may_yet_be_notable(samples)
     # A few small jumps can pass for silence and still leave doubt, which more steps settle.
     return "quiet" if quiet and judge(samples, "quiet").verdict in CONCLUSIVE else None
 
