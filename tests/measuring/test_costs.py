@@ -1,5 +1,6 @@
 """Time in turns and the exact peak, on a fake torch. Planted costs are far beyond any noise."""
 
+import dataclasses
 import sys
 from pathlib import Path
 
@@ -139,3 +140,18 @@ def step():
     time_in_turns([(measurer, request_for(source))])
     first, *later = map(int, Path("faults").read_text().split())
     assert sorted(later)[len(later) // 2] < first / 10
+
+
+def test_one_unlucky_interpreter_is_outvoted(measurer):
+    source = """
+import os, time
+def setup():
+    if not os.path.exists("unlucky"):
+        open("unlucky", "w").write(str(os.getppid()))
+    return 0.03 if open("unlucky").read() == str(os.getppid()) else 0.001
+def step(seconds):
+    time.sleep(seconds)
+"""
+    request = dataclasses.replace(request_for(source), limits=Limits(budget=4))
+    [time] = time_in_turns([(measurer, request)])
+    assert time.value < 0.03 <= max(time.samples)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import queue
 import threading
@@ -26,6 +27,8 @@ _TURN_SECONDS = 0.02
 _WARM_UP_STEPS = 2
 # A process keeps its luck with memory's layout, so a scenario, which is cheap to start, gets many.
 _TURNS_PER_PROCESS = 8
+# Forks share their server's luck, which has doubled a time. Two other servers outvote it.
+_SERVERS = 3
 _MOST_GROWTH = GIB
 # glibc raises these as it goes, and a step's page faults come and go with them. The first is the
 # highest that it would come to; the second keeps the heap from shrinking.
@@ -39,6 +42,7 @@ class Side:
     def __init__(self, measurer: Measurer, request: Request, stepping: Stepping) -> None:
         self._measurer, self._request = measurer, request
         self._task = _task_for(request, stepping)
+        self._servers = itertools.cycle(range(_SERVERS))
         self._asked: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[float | Unmeasured | Exception] = queue.SimpleQueue()
         self._is_over = threading.Event()
@@ -93,7 +97,9 @@ class Side:
 
     def _launch(self, variables: Mapping[str, str]) -> dict[str, str]:
         is_scenario = self._request.target.kind == "scenario"
-        return {**(_NO_FRESH_PAGES if is_scenario else _SETTLED_MALLOC), **variables}
+        malloc = _NO_FRESH_PAGES if is_scenario else _SETTLED_MALLOC
+        # A server is reused only for the same variables.
+        return {**malloc, **variables, "TORCHLEAK_SERVER": str(next(self._servers))}
 
 
 def _task_for(request: Request, stepping: Stepping) -> TakeTurns:
