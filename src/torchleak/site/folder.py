@@ -44,8 +44,11 @@ def refuse_foreign(site: Path) -> None:
 @contextlib.contextmanager
 def replacing(site: Path) -> Iterator[Path]:
     """An empty folder, whose files take the site's place when the block ends without an error."""
-    if not os.path.isfile(site / _MARK):  # else under the lock: another publish may be halfway
+    try:
         refuse_foreign(site)
+    except UsageError:
+        if not os.path.isfile(site / _MARK):  # else under the lock: another publish may be halfway
+            raise
     site = site.resolve()
     site.mkdir(parents=True, exist_ok=True)
     draft = site.with_name(f".{site.name}-torchleak-draft")
