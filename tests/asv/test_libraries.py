@@ -42,7 +42,7 @@ def test_without_them_asvs_links_stay_and_publish_says_why(
     monkeypatch.setenv("PATH", str(tmp_path))
     if npm:
         put_npm_on_path(monkeypatch, tmp_path, npm)
-    _, err = project.call("torchleak", "publish")
+    _, err = project.call("torchleak", "publish", "--results", "results")
     assert err.count(NOTICE) == 1 and cause in err
     assert sum(name.startswith("https://") for name in loaded_files()) == 10
     assert not list(cache_dir().glob("npm/*"))

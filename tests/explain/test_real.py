@@ -16,6 +16,7 @@ def assert_blamed(found, kind, *mistakes):
     assert [remedy.mistake for remedy in found.remedies] == list(mistakes)
 
 
+@pytest.mark.long
 def test_a_running_loss_in_a_script_is_the_users_though_its_graph_is_native(explained):
     _, found = explained("""
         def train(model):
@@ -105,6 +106,7 @@ def test_a_cycle_is_traced_with_the_collector_off(explained):
     assert found.tensors[0].chain == ["Router.routes", "Tensor"]
 
 
+@pytest.mark.long
 def test_create_graph_and_an_open_autocast_region_are_native(explained):
     _, found = explained("""
         def setup():

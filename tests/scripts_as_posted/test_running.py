@@ -42,6 +42,7 @@ def test_verdict_and_loop(posted, measure, tmp_path):
         assert record.bytes_per_step == pytest.approx(posted.bytes_per_step, rel=0.2)
 
 
+@pytest.mark.long
 def test_loop_option_overrides_the_choice(measure, tmp_path):
     path = tmp_path / "nested.py"
     path.write_text(

@@ -125,7 +125,7 @@ def _choose_build(version: str, device: str, *, announce: bool = True) -> Build:
     if announce and device == "nullcuda":
         raise Unavailable("nullcuda needs a C compiler. Install gcc or clang, or set CC.")
     if announce and not _entry(version, "full").manifest():
-        log.info(f"No C compiler: torch {version} gets a full install, about four times the size")
+        log.info(f"No C compiler: torch {version} gets a full install, several times the size")
     return "full"
 
 
