@@ -155,3 +155,20 @@ def step(seconds):
     request = dataclasses.replace(request_for(source), limits=Limits(budget=4))
     [time] = time_in_turns([(measurer, request)])
     assert time.value < 0.03 <= max(time.samples)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="glibc's settings")
+def test_a_leak_is_timed_without_the_first_touch_of_the_memory_that_it_keeps(measurer):
+    source = """
+import resource, time
+kept = []
+def step():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    kept.append(bytearray(8 << 20))
+    time.sleep(0.02)
+    with open("faults", "a") as file:
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before, file=file)
+"""
+    time_in_turns([(measurer, request_for(source))])
+    first, *later = map(int, Path("faults").read_text().split())
+    assert sorted(later)[len(later) // 2] < first / 10

@@ -96,8 +96,7 @@ class Side:
         return None
 
     def _launch(self, variables: Mapping[str, str]) -> dict[str, str]:
-        is_scenario = self._request.target.kind == "scenario"
-        malloc = _NO_FRESH_PAGES if is_scenario else _SETTLED_MALLOC
+        malloc = _NO_FRESH_PAGES if self._task.keeps_heap else _SETTLED_MALLOC
         # A server is reused only for the same variables.
         return {**malloc, **variables, "TORCHLEAK_SERVER": str(next(self._servers))}
 
@@ -113,6 +112,7 @@ def _task_for(request: Request, stepping: Stepping) -> TakeTurns:
         turn_seconds=_TURN_SECONDS if clock and clock.source != "run" else 0.0,
         device=request.device,
         core=cores[os.getpid() % len(cores)] if cores else None,
+        keeps_heap=request.target.kind == "scenario",
     )
 
 

@@ -51,12 +51,38 @@ def _seconds_queued() -> float:
         return 0.0
 
 
+class _Headroom:
+    """Touches the heap that a leak will grow into, before its turn.
+
+    A virtual machine hands free pages back to its host, so a first touch varies fivefold in cost.
+    """
+
+    def __init__(self) -> None:
+        self._bytes = 0
+        self.count_from_here()
+
+    def count_from_here(self) -> None:
+        self._faults = _page_faults()
+
+    def prepare(self) -> None:
+        # Twice, since an aligned block does not fit the hole that its like has left.
+        self._bytes += 2 * (_page_faults() - self._faults) * resource.getpagesize()
+        with contextlib.suppress(MemoryError):  # the step may still fit
+            bytearray(self._bytes)
+        self.count_from_here()
+
+
+def _page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
 class TurnTaker:
     def __init__(self, setting: Setting) -> None:
         self._task: TakeTurns = setting.task
         self._channel, self._device = setting.channel, setting.device
         self._watch: Stopwatch | None = None
         self._first_step = 0
+        self._headroom = _Headroom()
 
     def tick(self, counter: Counter, release: Release | None = None) -> bool:
         self._device.synchronize()
@@ -67,11 +93,14 @@ class TurnTaker:
             release()
         if counter.step < self._task.warm_up:
             self._channel.send(Progress())
+            self._headroom.count_from_here()
             return True
         if watch and seconds is None:
             return True
         if not watch:
             _stay_on(self._task.core)
+        if self._task.keeps_heap:
+            self._headroom.prepare()
         if self._channel.ask(Turn(seconds)).action == "stop":
             return False
         self._first_step, self._watch = counter.step, Stopwatch(self._task.device)

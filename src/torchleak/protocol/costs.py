@@ -20,6 +20,8 @@ class TakeTurns(Task):
     """A turn ends with the first step that ends after this long."""
     device: str
     core: int | None
+    keeps_heap: bool
+    """malloc has been told never to give memory back."""
     exact_heap = False
     observer = "turns:TurnTaker"
 
