@@ -10,6 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from torchleak.history.load import load_history
+from torchleak.history.timings import changes_beyond_noise
 from torchleak.records.model import Timing
 from torchleak.releases.table import version_key
 from torchleak.report.costs import entry_name
@@ -17,11 +18,15 @@ from torchleak.report.costs import entry_name
 MARGINS = {"time": 0.10, "work_peak": 0.05, "resident_peak": 0.05}
 
 
+def minor_of(timing: Timing) -> tuple[int, ...]:
+    return version_key(timing.torch or "")[:2]
+
+
 def patch_pairs(timings: Sequence[Timing]) -> Iterator[tuple[Timing, Timing]]:
     """`timings` has the oldest release first."""
     minors = defaultdict(list)
     for timing in timings:
-        minors[timing.key[:3], version_key(timing.torch or "")[:2]].append(timing)
+        minors[timing.key[:3], minor_of(timing)].append(timing)
     for members in minors.values():
         yield from pairwise(members)
 
@@ -50,6 +55,14 @@ def main() -> None:
                 f"{machine.name}, {figure}: {agreeing[figure]} of {count} pairs agree within "
                 f"{MARGINS[figure]:.0%} ({agreeing[figure] / count:.1%})"
             )
+        called = Counter(
+            change.figure
+            for change in changes_beyond_noise(machine.timings)
+            if minor_of(change.before) == minor_of(change.after)
+        )
+        print(
+            f"{machine.name}, called a change: {called['time']} in time, {called['peak']} in peak"
+        )
 
 
 if __name__ == "__main__":

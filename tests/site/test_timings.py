@@ -7,6 +7,7 @@ import pytest
 from site_world import by_first_method, import_timing, in_turns, keep
 
 from torchleak.history.load import load_history
+from torchleak.history.timings import changes_beyond_noise
 from torchleak.releases.table import all_releases, version_key
 from torchleak.site import plots
 from torchleak.support.units import MIB
@@ -38,6 +39,20 @@ def test_compare_calls_a_change_only_beyond_noise(torchleak, after, time, peak):
     out = torchleak("compare", "2.5.1", "2.6.0")[1]
     assert ("Slower" in out, "Lower peak" in out) == (time == "worse", peak == "better")
     assert ("Unsteady" in out) == (after.get("noise") == 0.4)
+
+
+@pytest.mark.parametrize(
+    ("jitter", "seconds", "time"),
+    [(0.0, 1.1, "worse"), (0.06, 1.1, "within_noise"), (0.06, 1.4, "worse")],
+)
+def test_the_scatter_of_a_series_is_part_of_its_noise(torchleak, jitter, seconds, time):
+    earlier = ["2.0.0", "2.0.1", "2.1.0", "2.1.1", "2.2.0", "2.2.1", "2.3.0", "2.3.1"]
+    keep(*(in_turns(release, 1 + jitter * (n % 2)) for n, release in enumerate(earlier)))
+    keep(in_turns("2.5.1", 1.0), in_turns("2.6.0", seconds))
+    assert changes(torchleak)["time"] == time
+    [machine] = load_history().machines
+    listed = [change.after.torch for change in changes_beyond_noise(machine.timings)]
+    assert listed == ["2.6.0"] * (time == "worse")
 
 
 def test_the_first_method_stands_only_until_there_is_a_newer_timing(torchleak):

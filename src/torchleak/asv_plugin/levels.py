@@ -6,15 +6,13 @@ within the noise, and on a few it finds none at all.
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 from statistics import median, median_high, median_low
 from typing import NamedTuple
 
-from torchleak.verdict.estimate import Estimate
+from torchleak.verdict.estimate import Estimate, scatter
 
 _LONE_TIME_NOISE = 0.2
 """Of a time that no neighbouring release bears out: one pair of processes can be that unlucky."""
-_ENOUGH_FOR_SCATTER = 8
 
 _Point = tuple[int, Estimate]
 
@@ -37,18 +35,13 @@ def steps_of(points: Mapping[int, Estimate], threshold: float, is_time: bool = F
     """
     # Times by the first method have no interval, so they never make a step.
     kept = [point for point in points.items() if math.isfinite(point[1].high)]
-    if is_time and len(kept) >= _ENOUGH_FOR_SCATTER:
-        threshold = max(threshold, _scatter([point.value for _, point in kept]))
+    if is_time:
+        threshold = max(threshold, scatter([point.value for _, point in kept]))
     levels = _levels(kept or list(points.items())[-1:], threshold)
     while is_time and (outlier := _first_outlier(levels)):
         kept.remove(outlier)
         levels = _levels(kept, threshold)
     return [_step(level, threshold, is_time) for level in levels]
-
-
-def _scatter(values: Sequence[float]) -> float:
-    """How far nine in ten neighbours differ by chance, which an interval of turns cannot show."""
-    return 2.5 * median(abs(a - b) / (max(a, b) or 1) for a, b in pairwise(values))
 
 
 def _levels(points: Sequence[_Point], threshold: float) -> list[list[_Point]]:

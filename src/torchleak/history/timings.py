@@ -10,7 +10,7 @@ import msgspec
 
 from torchleak.records.model import TIMING_METHOD, Entry, Timing, best
 from torchleak.targets.target import Target
-from torchleak.verdict.estimate import Estimate
+from torchleak.verdict.estimate import Estimate, scatter
 
 _FIRST_METHOD = 1
 
@@ -34,12 +34,14 @@ class CostChange:
     after: Timing
     old: Estimate
     new: Estimate
+    margin: float = 0.0
+    """The scatter of the series, by which the two intervals must be apart."""
 
     @property
     def kind(self) -> Literal["worse", "better", "within_noise"]:
-        if self.new.is_worse_than(self.old):
+        if self.new.is_worse_than(self.old, self.margin):
             return "worse"
-        return "better" if self.old.is_worse_than(self.new) else "within_noise"
+        return "better" if self.old.is_worse_than(self.new, self.margin) else "within_noise"
 
     @property
     def ratio(self) -> float | None:
@@ -71,12 +73,9 @@ def comparable(entries: Iterable[Entry], targets: Mapping[str, Target]) -> list[
         if timing.scenario in targets and is_current(timing, targets[timing.scenario])
     ]
     renewed = {timing.scenario for timing in timings if timing.time}
-    series = defaultdict(list)
-    for timing in timings:
-        if timing.method == TIMING_METHOD or timing.scenario not in renewed:
-            series[timing.key[:3]].append(timing)
+    standing = (t for t in timings if t.method == TIMING_METHOD or t.scenario not in renewed)
     chosen: list[Timing] = []
-    for members in series.values():
+    for members in _by_series(standing):
         scale = scale_of(members)
         on_it = (t for t in members if not (scale and t.time) or t.anchor == scale.anchor)
         by_release = best((_rescaled(timing, scale) for timing in on_it), Timing).values()
@@ -97,24 +96,40 @@ def scale_of(series: Iterable[Timing]) -> Scale | None:
 
 
 def cost_changes(timings: Sequence[Timing], before: str, after: str) -> list[CostChange]:
-    """Of `comparable` timings: every figure that both releases have with an interval."""
-    earlier = {timing.key[:3]: timing for timing in timings if timing.torch == before}
-    later = (timing for timing in timings if timing.torch == after and timing.key[:3] in earlier)
-    return [change for timing in later for change in _changes(earlier[timing.key[:3]], timing)]
+    """Every figure that both releases have with an interval.
+
+    `timings` are `comparable`, and have the oldest release first.
+    """
+    changes: list[CostChange] = []
+    for series in _by_series(timings):
+        by_release = {timing.torch: timing for timing in series}
+        if before in by_release and after in by_release:
+            changes += _changes(by_release[before], by_release[after], series)
+    return changes
 
 
 def changes_beyond_noise(timings: Sequence[Timing]) -> list[CostChange]:
     """From each release to the next that was timed. `timings` has the oldest first."""
+    return [
+        change
+        for series in _by_series(timings)
+        for before, after in pairwise(series)
+        for change in _changes(before, after, series)
+        if change.kind != "within_noise"
+    ]
+
+
+def _by_series(timings: Iterable[Timing]) -> Iterable[list[Timing]]:
     series = defaultdict(list)
     for timing in timings:
         series[timing.key[:3]].append(timing)
-    pairs = (pair for members in series.values() for pair in pairwise(members))
-    return [c for pair in pairs for c in _changes(*pair) if c.kind != "within_noise"]
+    return series.values()
 
 
-def _changes(before: Timing, after: Timing) -> Iterator[CostChange]:
+def _changes(before: Timing, after: Timing, series: Sequence[Timing]) -> Iterator[CostChange]:
     if before.time and after.time:
-        yield CostChange("time", before, after, before.time, after.time)
+        margin = scatter([time.value for timing in series if (time := timing.time)])
+        yield CostChange("time", before, after, before.time, after.time, margin)
     # The import does no work, so its whole process stands for it.
     if (old := before.work_peak or before.resident_peak) and (
         new := after.work_peak or after.resident_peak

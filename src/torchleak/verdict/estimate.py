@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from itertools import pairwise
 from statistics import median
 from typing import Literal, Sequence
 
@@ -18,6 +19,7 @@ RESIDENT_NOISE = 16 * MIB
 # Turns within one process cannot show what differs from one process to the next.
 _LEAST_SPREAD = 0.01
 _CHANCE_OF_MISSING = 0.05
+_ENOUGH_FOR_SCATTER = 8
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,10 @@ class Estimate:
         """Half of the interval, as a share of the value."""
         return (self.high - self.low) / (2 * self.value) if self.value else 0.0
 
-    def is_worse_than(self, other: Estimate) -> bool:
-        return self.low > other.high and self.value > other.value * (1 + LEAST_CHANGE)
+    def is_worse_than(self, other: Estimate, margin: float = 0.0) -> bool:
+        """`margin` is the share by which the intervals must be apart."""
+        are_apart = self.low > other.high * (1 + margin)
+        return are_apart and self.value > other.value * (1 + LEAST_CHANGE)
 
     def scaled(self, factor: float) -> Estimate:
         samples = tuple(sample * factor for sample in self.samples)
@@ -56,6 +60,16 @@ class Unmeasured:
     verdict: Literal["unsupported", "error"]
     reason: str
     lack: Literal["api", "device"] | None = None
+
+
+def scatter(times: Sequence[float]) -> float:
+    """How far nine in ten neighbours of a series differ by chance; 0 for too short a series.
+
+    An interval cannot show it: its turns are of one minute, and of three interpreters.
+    """
+    if len(times) < _ENOUGH_FOR_SCATTER:
+        return 0.0
+    return 2.5 * median(abs(a - b) / (max(a, b) or 1) for a, b in pairwise(times))
 
 
 def estimate_median(samples: Sequence[float]) -> Estimate:
