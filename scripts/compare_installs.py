@@ -2,7 +2,8 @@
 
 Prints the size of each, downloads included, the time until it is ready, and the CPU verdicts of
 the catalogue in both. The lean time includes its check by import and a training step; the full
-time is the install alone. Needs about 8 GB of scratch space. Exits 1 if any verdict differs.
+time is the install alone. A lean environment that keeps its GPU code shows what dropping that
+saves and costs. Needs about 10 GB of scratch space. Exits 1 if any verdict differs.
 """
 
 import argparse
@@ -14,7 +15,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from itertools import cycle, islice
 from pathlib import Path
+from unittest.mock import patch
 
 from uv import find_uv_bin
 
@@ -41,6 +44,11 @@ def install_lean(version: str, folder: Path) -> Interpreter:
         return interpreter
 
 
+def install_lean_with_gpu_code(version: str, folder: Path) -> Interpreter:
+    with patch("torchleak.environments.thinning.drop_gpu_code"):
+        return install_lean(version, folder)
+
+
 def install_full(version: str, folder: Path) -> Interpreter:
     python = folder / "venv" / "bin" / "python"
     uv(folder, "venv", "--no-project", "--python", choose_python(version)[1], folder / "venv")
@@ -57,12 +65,16 @@ def uv(folder: Path, *arguments: str | Path) -> None:
 
 
 def compare_costs(version: str, scratch: Path, rounds: int) -> tuple[Interpreter, Interpreter]:
-    installers = {"lean": install_lean, "full": install_full}
+    installers = {
+        "lean": install_lean,
+        "with-gpu-code": install_lean_with_gpu_code,
+        "full": install_full,
+    }
     seconds: dict[str, list[float]] = {name: [] for name in installers}
     interpreters = {}
     for turn in range(rounds):
-        # Whichever goes second may find the wheel in a proxy's cache, so they take turns.
-        for name in sorted(installers, reverse=turn % 2 == 0):
+        # Whichever goes later may find the wheel in a proxy's cache, so they take turns.
+        for name in islice(cycle(installers), turn, turn + len(installers)):
             shutil.rmtree(scratch / name, ignore_errors=True)
             os.sync()  # or this install would wait for the last one's writes
             started = time.monotonic()
@@ -73,7 +85,8 @@ def compare_costs(version: str, scratch: Path, rounds: int) -> tuple[Interpreter
         each = ", ".join(f"{taken:.1f}" for taken in times)
         size = Usage([scratch / name]).total / 1e9
         say(f"{name}: {size:.2f} GB, ready in {medians[name]:.1f} s (median of {each})")
-    say(f"lean takes {medians['lean'] / medians['full']:.2f} of the time")
+    for other in ("with-gpu-code", "full"):
+        say(f"lean takes {medians['lean'] / medians[other]:.2f} of the time of {other}")
     return interpreters["lean"], interpreters["full"]
 
 
