@@ -21,7 +21,7 @@ def listed(*figures):
     points = dict(
         enumerate(each if isinstance(each, Estimate) else timed(each) for each in figures)
     )
-    _, _, rises = detect_regressions(steps_of(points, LEAST_CHANGE, is_time=True), LEAST_CHANGE)
+    _, _, rises = detect_regressions(steps_of(points, LEAST_CHANGE, "time"), LEAST_CHANGE)
     return [rise[:2] for rise in rises or []]
 
 
@@ -39,6 +39,7 @@ def listed(*figures):
         ((1, 1, 1.11, 1.25, 1.25), [(1, 3)]),
         ((1,) * 4 + (1.11,) * 4, [(3, 4)]),
         ((1.05, 1, 1.05, 1, 1, 1.14, 1.2, 1.14, 1.14), []),
+        ((1.85, 1.77, 1.9, 1.84, 1.49, 1.52, 1.75, 1.95, 1.89, 1.78, 1.9, 1.8), []),
         ((1, 1, 1.07, 1.07), []),
         ((1, 1, 1.3, 1.06, 1.06), []),
         ((1, 1, 0.88, 1.055, 1.055), []),
@@ -52,6 +53,22 @@ def listed(*figures):
 )
 def test_only_a_rise_that_is_beyond_noise_and_still_there_is_listed(figures, expected):
     assert listed(*figures) == expected
+
+
+@pytest.mark.parametrize(
+    ("rates", "expected"),
+    [
+        ((129, 129, 183, 1617, 1691), [(2, 3)]),
+        ((129, 129, 183), []),
+        ((129, 129, 183, 183), [(1, 2)]),
+        ((129, 129, 300), [(1, 2)]),
+        ((0, 0, 32), [(1, 2)]),
+    ],
+)
+def test_a_leak_that_is_larger_in_one_release_alone_is_listed_once_it_has_doubled(rates, expected):
+    points = {at: Estimate(rate, rate, rate) for at, rate in enumerate(rates)}
+    _, _, rises = detect_regressions(steps_of(points, 0.25, "leak"), 0.25)
+    assert [rise[:2] for rise in rises or []] == expected
 
 
 @given(st.lists(st.builds(timed, st.floats(1, 2), st.floats(0, 0.3)), min_size=1, max_size=12))

@@ -11,8 +11,11 @@ from typing import NamedTuple
 
 from torchleak.verdict.estimate import Estimate, scatter
 
-_LONE_TIME_NOISE = 0.2
-"""Of a time that no neighbouring release bears out: one pair of processes can be that unlucky."""
+_LONE_NOISE = {"time": 0.2, "leak": 0.5}
+"""The share of a figure that is in doubt while no neighbouring release bears it out. One pair of
+processes can be that unlucky, and a table that doubles just as a run ends counts toward a rate."""
+_SCATTERS = 1.5
+"""One pair in ten exceeds the scatter by chance, and a history has over a thousand pairs."""
 
 _Point = tuple[int, Estimate]
 
@@ -27,21 +30,21 @@ class Step(NamedTuple):
     error: float
 
 
-def steps_of(points: Mapping[int, Estimate], threshold: float, is_time: bool = False) -> list[Step]:
+def steps_of(points: Mapping[int, Estimate], threshold: float, fault: str = "peak") -> list[Step]:
     """The two releases at each step's edge have intervals that are `threshold` apart.
 
     So the change outlasts the noise of measuring them again. A release that fits the levels on
-    both sides belongs to neither.
+    both sides belongs to neither. `fault` is the figure's: "time", "peak" or "leak".
     """
     # Times by the first method have no interval, so they never make a step.
     kept = [point for point in points.items() if math.isfinite(point[1].high)]
-    if is_time:
-        threshold = max(threshold, scatter([point.value for _, point in kept]))
+    if fault == "time":
+        threshold = max(threshold, _SCATTERS * scatter([point.value for _, point in kept]))
     levels = _levels(kept or list(points.items())[-1:], threshold)
-    while is_time and (outlier := _first_outlier(levels)):
+    while fault == "time" and (outlier := _first_outlier(levels)):
         kept.remove(outlier)
         levels = _levels(kept, threshold)
-    return [_step(level, threshold, is_time) for level in levels]
+    return [_step(level, threshold, _LONE_NOISE.get(fault, 0)) for level in levels]
 
 
 def _levels(points: Sequence[_Point], threshold: float) -> list[list[_Point]]:
@@ -59,7 +62,7 @@ def _first_outlier(levels: Sequence[Sequence[_Point]]) -> _Point | None:
     """A release alone between two levels, unless it is a large part of the way between them."""
     for earlier, level, later in zip(levels, levels[1:], levels[2:], strict=False):
         before, own, after = (_typical(each).value for each in (earlier, level, later))
-        factor = 1 + _LONE_TIME_NOISE
+        factor = 1 + _LONE_NOISE["time"]
         is_on_the_way = before * factor < own < after or before / factor > own > after
         if len(level) == 1 and not is_on_the_way:
             return level[0]
@@ -77,9 +80,9 @@ def _typical(level: Sequence[_Point]) -> Estimate:
     return Estimate(median(values), median_high(lows), median_low(highs))
 
 
-def _step(level: Sequence[_Point], threshold: float, is_time: bool) -> Step:
+def _step(level: Sequence[_Point], threshold: float, lone_noise: float) -> Step:
     """asv lists a rise that exceeds `error`, so whole levels are held to the rule of the edges."""
     typical, least = _typical(level), min(point.value for _, point in level)
     share = 1 - typical.low / (typical.high * (1 + threshold)) if 0 < typical.high < math.inf else 0
-    error = typical.value * max(share, _LONE_TIME_NOISE if is_time and len(level) == 1 else 0)
+    error = typical.value * max(share, lone_noise if len(level) == 1 else 0)
     return Step(level[0][0], level[-1][0] + 1, typical.value, least, error)

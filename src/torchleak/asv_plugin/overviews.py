@@ -21,12 +21,12 @@ from torchleak.verdict.estimate import LEAST_CHANGE
 
 def replace_steps(conf: Config, benchmark: Benchmark, lines: Sequence[Line]) -> None:
     thresholds = conf.regressions_thresholds.items()
-    is_time = benchmark.figure.asv_type == "time"
     for line in filter(lambda line: line.points, lines):
         set_for_it = (float(value) for names, value in thresholds if re.match(names, line.name))
         steps = line.graph.get_steps()
         steps = steps if line.graph.scalar_series else steps[line.index]
-        steps[:] = steps_of(line.points, max(set_for_it, default=LEAST_CHANGE), is_time)
+        threshold = max(set_for_it, default=LEAST_CHANGE)
+        steps[:] = steps_of(line.points, threshold, benchmark.figure.fault)
 
 
 def telling_first(benchmark: Benchmark, lines: Sequence[Line]) -> list[Line]:
