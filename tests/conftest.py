@@ -9,8 +9,11 @@ from torchleak.cli.console import show_progress_log
 
 __all__ = ["npm_once"]
 
-# Shells start background jobs with Ctrl-C ignored, which the commands under test would inherit.
+# Background jobs ignore Ctrl-C and nohup a hang-up, which the commands under test would inherit.
+# A handler is not inherited, so they get the default action.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 show_progress_log()
 
 
