@@ -1,6 +1,7 @@
 """`run --executor slurm` on a real Slurm, with the fake torch."""
 
 import json
+import re
 import signal
 from pathlib import Path
 
@@ -103,13 +104,14 @@ def test_a_cache_with_an_awkward_name_serves(project, monkeypatch):
         (["partition=nowhere"], "invalid partition specified: nowhere"),
         (["constraint=quantum"], "Invalid feature"),
         (["gpus=9"], "--gpus=9"),
-        (["partition=short", "time=60"], "PartitionTimeLimit"),
+        # Slurm gives the first reason at submission, and the second from its scheduler's next pass.
+        (["partition=short", "time=60"], "PartitionConfig|PartitionTimeLimit"),
     ],
 )
 def test_what_slurm_will_not_run_gives_one_message(project, cluster, settings, cause):
     flags = [f"--slurm={each}" for each in settings]
     err = finish(start(project, *SLURM, "--torch", "2.8.0,2.9.0", *flags), status=2)["stderr"]
-    assert err.count(cause) == err.count("torchleak:") == 1
+    assert len(re.findall(cause, err)) == err.count("torchleak:") == 1
     assert not cluster.live() and not job_folders() and not project.results.exists()
 
 
