@@ -78,7 +78,7 @@ def run(options: argparse.Namespace) -> int:
     command = {**vars(options), "target": target.path.name if is_shared else options.target}
     by_peak = _words({**command, "metric": "peak"})
     if options.json:
-        print_json(as_json(answer, by_peak, mask_for(target)))
+        print_json(as_json(answer, by_peak, mask_for(target)), mask_for(target))
     elif options.markdown:
         sys.stdout.write(as_markdown(answer, _words(command), by_peak, mask_for(target)))
     else:

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.text import Text
 
 from torchleak.report.lines import line
+from torchleak.support.masking import Mask
 from torchleak.support.progress import log
 
 JSON_SCHEMA = 1
@@ -69,6 +70,7 @@ def show_progress_log() -> None:
     log.handlers, log.propagate = [_Notifier()], False
 
 
-def print_json(fields: Mapping[str, Any]) -> None:
-    json.dump({"schema": JSON_SCHEMA, **fields}, sys.stdout, allow_nan=False)
+def print_json(fields: Mapping[str, Any], mask: Mask | None = None) -> None:
+    masked = (mask or Mask()).data(fields)
+    json.dump({"schema": JSON_SCHEMA, **masked}, sys.stdout, allow_nan=False)
     sys.stdout.write("\n")

@@ -60,7 +60,7 @@ def run(options: argparse.Namespace) -> int:
             show(record_lines(result.record))
         explanation = explain(request, measurer, result)
     if options.json:
-        print_json(explanation_json(result.record, explanation))
+        print_json(explanation_json(result.record, explanation), mask_for(request.target))
     else:
         show(explanation_lines(result.record, explanation))
     if page:
@@ -85,7 +85,7 @@ def _run_at(options: argparse.Namespace) -> int:
             raise
     _save(output, request.target)
     if options.json:
-        print_json(msgspec.to_builtins(inventory))
+        print_json(msgspec.to_builtins(inventory), mask_for(request.target))
     else:
         show(inventory_lines(inventory))
     return 0

@@ -94,7 +94,7 @@ def run(options: argparse.Namespace) -> int:
     if log := peak.output.save(mask_for(request.target)):
         notify(f"The workload's output is in {log}")
     if options.json:
-        print_json(peak_json(peak, search))
+        print_json(peak_json(peak, search), mask_for(request.target))
     else:
         show(peak_lines(peak, search))
     if page:

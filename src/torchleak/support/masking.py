@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 MASKED = "<masked>"
@@ -95,6 +96,14 @@ class Mask:
 
     def text(self, text: str) -> str:
         return self._anywhere(self._named(text, (*_IN_CODE, *_IN_TEXT)))
+
+    def data(self, value: Any) -> Any:
+        """Every text in a value that is about to become JSON."""
+        if isinstance(value, Mapping):
+            return {key: self.data(item) for key, item in value.items()}
+        if isinstance(value, (list, tuple)):
+            return [self.data(item) for item in value]
+        return self.text(value) if isinstance(value, str) else value
 
     def code(self, source: str) -> str:
         """In Python only a string or a comment holds a secret: `token=args.token` stays."""
