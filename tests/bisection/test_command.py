@@ -240,14 +240,17 @@ def test_nothing_running_is_not_a_clean_bill(world, answer, printed):
     assert "no release affected" not in printed().lower()
 
 
-def test_a_confirmation_that_disagrees_names_no_culprit_and_widens_the_pin(world, answer, printed):
+def test_a_confirmation_that_disagrees_names_no_culprit_and_no_release_to_use(world, answer, printed):
     world.set("2.4.0", "2.6.0", LEAK)
     world.second_verdicts["2.3.1"] = LEAK
     found = answer()
     assert (found["outcome"], found["introduced"], found["fixed"]) == ("disputed", None, "2.7.0")
-    assert "2.3.1" not in SpecifierSet(found["pin"])
-    assert found["downgrade"] in SpecifierSet(found["pin"])
-    assert "not established" in printed()
+    assert (found["pin"], found["upgrade"], found["downgrade"]) == (None, None, None)
+    assert [(span["upgrade"], span["downgrade"]) for span in found["ranges"]] == [(None, None)]
+    for report in (printed(), printed("--markdown")):
+        assert "not established" in report and "No release is recommended" in report
+        assert "safe" not in report.lower() and "pip install" not in report
+    assert "| disputed |" in report
 
 
 def test_a_confirmation_that_cannot_be_had_leaves_the_answer(world, answer, monkeypatch):

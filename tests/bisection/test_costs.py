@@ -86,6 +86,7 @@ def test_a_change_that_does_not_repeat_names_no_release(project, machine):
     machine.figures, machine.flukes = {"1.0.0": about(MIB)}, {"2.7.0": about(9 * MIB)}
     found = project.bisect("case.py", "--metric=peak", "--torch=2.6.0,2.7.0")
     assert (found["outcome"], found["introduced"]) == ("disputed", None)
+    assert (found["pin"], found["upgrade"], found["downgrade"]) == (None, None, None)
 
 
 def test_told_ends_are_held_against_each_other(project, machine):

@@ -74,6 +74,7 @@ def test_a_leak_that_came_with_a_dependency_is_not_blamed_on_the_package(project
 
     assert found["tested"] == {"1.0": "clean", "2.0": "leak"}
     assert (found["outcome"], found["introduced"]) == ("disputed", None)
+    assert (found["pin"], found["upgrade"], found["downgrade"]) == (None, None, None)
     assert found["moved"] == {"2.0": {"helper": {"from": "1.0", "to": "2.0"}}}
     assert files() == before
 

@@ -96,9 +96,11 @@ class Answer:
 
     @cached_property
     def safe(self) -> list[str]:
-        """Measured without the fault, and never with it."""
-        doubted = {release for c in self.confirmations for release in self.dissenters(c)}
-        return [release for release in self.evidence.unaffected if release not in doubted]
+        """Measured without the fault.
+
+        After a dispute, none: whatever changed that verdict may have decided the others too.
+        """
+        return list(self.evidence.unaffected) if self.outcome == "found" else []
 
     def upgrade(self, span: Range) -> str | None:
         newer = self.evidence.between(span.last, None)
@@ -110,7 +112,7 @@ class Answer:
 
     @cached_property
     def excluded(self) -> list[str]:
-        if self.contradicted:
+        if self.outcome != "found":
             return []
         return pins.excluded(self.known, self.evidence.affected, self.safe)
 

@@ -177,6 +177,4 @@ def _range_json(answer: Answer, span: Range) -> dict[str, Any]:
             fields[f"{name}_date"] = words.date_of(answer, newer)
             fields[f"{name}_among"] = answer.up_to(older, newer)
             fields[f"{name}_compare"] = words.compare_link(answer, older, newer)
-    if not answer.contradicted:
-        fields.update(upgrade=answer.upgrade(span), downgrade=answer.downgrade(span))
-    return fields
+    return {**fields, "upgrade": answer.upgrade(span), "downgrade": answer.downgrade(span)}

@@ -56,12 +56,15 @@ def _blocks(
 
 def _table(answer: Answer) -> Iterator[str]:
     """A column that would be empty is left out."""
+    disputed = {release for c in answer.confirmations for release in answer.dissenters(c)}
     rows = [
         {
             answer.package: release,
             "released": words.date_of(answer, release),
             "verdict" if answer.metric == "leak" else answer.metric: words.verdict_of(trial),
-            "affected": _AFFECTED.get(answer.evidence.state(release)),
+            "affected": "disputed"
+            if release in disputed
+            else _AFFECTED.get(answer.evidence.state(release)),
             "Python": trial.record and re.sub(r"[^\w.+]", "", trial.record.python or ""),
             "with numpy": trial.record and re.sub(r"[^\w.+]", "", trial.record.numpy or ""),
         }

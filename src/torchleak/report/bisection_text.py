@@ -106,7 +106,12 @@ def _notes_on_search(answer: Answer) -> Iterator[str]:
             f"Listed apart, and counted as unaffected: {stretch(other.first, other.last)} "
             f"({describe(other.fault)})."
         )
-    if evidence.affected and not answer.pin:
+    if answer.outcome == "disputed":
+        yield (
+            "No release is recommended: a verdict changed when it was measured again, so "
+            f"something other than the {answer.package} release may decide it."
+        )
+    elif evidence.affected and not answer.pin:
         yield "There is nothing to pin: no release was found safe."
     if doubtful := [r for r in evidence.skipped if r not in answer.excluded]:
         admitted = ", and the pin does not exclude them" if answer.pin else ""
@@ -181,6 +186,8 @@ def _range_facts(answer: Answer, span: Range) -> Iterator[Fact]:
         yield from _boundary_facts(answer, "First fixed", span.last, span.after)
     else:
         yield "First fixed", f"none: {_dated(answer, span.last)}, the newest with a verdict, has it"
+    if answer.outcome == "disputed":
+        return
     choices = {"Safe upgrade": answer.upgrade(span), "Safe downgrade": answer.downgrade(span)}
     for label, release in choices.items():
         if release and answer.evidence.other_fault(release):
