@@ -161,7 +161,9 @@ def printed_by(tmp_path, monkeypatch):
         (folder / "net.py").write_text("WIDTH = 'mine'\n")
         (folder / "a.ipynb").write_text(notebook(*cells))
         before = {file: file.read_bytes() for file in folder.iterdir()}
-        command = [sys.executable, "-c", load_target(str(folder / "a.ipynb")).source, "given"]
+        source = load_target(str(folder / "a.ipynb")).source
+        # Without -B, Python itself would cache the bytecode of net.py there.
+        command = [sys.executable, "-B", "-c", source, "given"]
         printed = subprocess.check_output(command, cwd=folder, text=True)
         assert {file: file.read_bytes() for file in folder.iterdir()} == before
         return printed.strip()
