@@ -90,6 +90,20 @@ def test_a_scripts_log_is_weighed_without_a_fork(on_mac, besides, verdict):
     assert found["verdict"] == verdict, found["reason"]
 
 
+@pytest.mark.parametrize(
+    ("options", "line", "device", "verdict"),
+    [
+        ((), "kept.append(torch.ones(8192, device='mps'))", "mps", "leak"),
+        (("--device=cpu",), "torch.ones(8192, device='mps')", "mps", "clean"),
+        ((), "torch.ones(8192)", "cpu", "clean"),
+    ],
+    ids=["auto", "cpu hides nothing", "unused"],
+)
+def test_a_program_is_followed_to_mps(on_mac, options, line, device, verdict):
+    found = on_mac(f"import torch\nkept = []\nwhile True: {line}", *options, "--steps=300")
+    assert (found["device"], found["verdict"]) == (device, verdict), found["reason"]
+
+
 def test_a_leak_in_metal_that_reaches_the_cap_is_a_leak(on_mac):
     line = "torch.hold(metal=8 << 20); __import__('time').sleep(0.02)"
     found = on_mac(HEADER + line, "--device=mps", "--memory-cap=300MiB")

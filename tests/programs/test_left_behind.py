@@ -74,12 +74,11 @@ def test_a_checkpoint_that_is_being_written_is_waited_for(project, check):
     assert Path("checkpoint").read_bytes() == b"x" * 100
 
 
-def test_it_says_beforehand_that_a_script_is_repeated_and_that_threads_differ(project, check):
+def test_it_says_beforehand_that_a_script_is_repeated(project, check):
     project({"train.py": "from parts import *\nmodel()"})
-    answer = check(*SCRIPT, OMP_NUM_THREADS="8")
+    answer = check(*SCRIPT)
     assert (answer["verdict"], answer["step_source"]) == ("clean", "run")
     assert "will be run many times" in answer["stderr"]
-    assert "OMP_NUM_THREADS is 1 while measuring, not your 8" in answer["stderr"]
 
 
 def test_the_program_sees_what_it_would_see_alone(project, check):

@@ -9,6 +9,7 @@ from torchleak.history.fault import Reading
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.peaks import measure_peak
 from torchleak.measuring.request import Request
+from torchleak.measuring.stepping import Stepping, at_timing_size, find_stepping
 from torchleak.measuring.turns import time_in_turns
 from torchleak.verdict.estimate import Estimate, Unmeasured
 
@@ -95,4 +96,11 @@ def _trial(metric: Metric, side: Side, found: Estimate | Unmeasured) -> Trial:
     if isinstance(found, Unmeasured):
         extras = extras_of(*side) if found.verdict == "error" else {}
         return Trial(Reading(found.verdict, reason=found.reason), packages=extras)
-    return Trial(Level("unaffected", metric=metric, figure=found), packages=extras_of(*side))
+    stepping = find_stepping(side[0], at_timing_size(side[1]))  # known by now
+    assert isinstance(stepping, Stepping)
+    return Trial(
+        Level("unaffected", metric=metric, figure=found),
+        packages=extras_of(*side),
+        device=stepping.device,
+        device_notes=stepping.notes,
+    )

@@ -27,6 +27,9 @@ class Trial:
     packages: Mapping[str, str] = field(default_factory=dict)
     """What was installed beside torch."""
     moved: Moves = field(default_factory=dict)
+    device: str | None = None
+    """The one that it ran on, if it ran."""
+    device_notes: tuple[str, ...] = ()
 
     @property
     def record(self) -> Record | None:
@@ -62,14 +65,14 @@ class LeakGauge:
         with candidate.measurer() as measurer:
             extras = extras_of(measurer, request)
             if record := self._stored(candidate, extras):
-                return Trial(read(record), Result(record, reused=True), extras)
+                return _trial(record, Result(record, reused=True), extras)
             result = measurer.verdict(request)
         record = result.record
         if candidate.is_repeat and measurer.release:
             settings = request.settings(**_departures(candidate))
             record = msgspec.structs.replace(record, settings=settings)
         self._archive.keep(record)
-        return Trial(read(record), result, extras)
+        return _trial(record, result, extras)
 
     def measure_both(self, one: Candidate, other: Candidate) -> tuple[Trial, Trial]:
         return self.measure(one), self.measure(other)
@@ -79,6 +82,11 @@ class LeakGauge:
             return None
         departures = _departures(candidate)
         return self._archive.stored(candidate.request, candidate.torch, extras, **departures)
+
+
+def _trial(record: Record, result: Result, extras: Mapping[str, str]) -> Trial:
+    notes = tuple(record.details.get("device_notes", ()))
+    return Trial(read(record), result, extras, device=record.device, device_notes=notes)
 
 
 def extras_of(measurer: Measurer, request: Request) -> Mapping[str, str]:

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, get_args
 
 from torchleak.bisection.answer import Answer
@@ -10,6 +11,7 @@ from torchleak.bisection.axis import Axis
 from torchleak.bisection.cost_gauges import PeakGauge, TimeGauge
 from torchleak.bisection.driver import Bisection
 from torchleak.bisection.gauge import Gauge, LeakGauge, Metric, Trial
+from torchleak.bisection.one_device import OneDeviceGauge
 from torchleak.bisection.package_axis import open_package_axis, parse_package
 from torchleak.bisection.search import Search
 from torchleak.bisection.torch_axis import (
@@ -26,6 +28,7 @@ from torchleak.releases.spec import parse_spec, parse_version
 from torchleak.releases.table import all_releases, version_key
 from torchleak.report.bisection import answer_lines, as_json, progress
 from torchleak.report.bisection_markdown import as_markdown
+from torchleak.report.lines import line
 from torchleak.support.errors import UsageError
 
 # They change how the answer is stored or shown here, not what it is.
@@ -77,12 +80,16 @@ def run(options: argparse.Namespace) -> int:
     is_shared = options.markdown and target.kind != "command" and not target.catalogued
     command = {**vars(options), "target": target.path.name if is_shared else options.target}
     by_peak = _words({**command, "metric": "peak"})
+    notes = _notes_on_device(answer)
     if options.json:
-        print_json(as_json(answer, by_peak, mask_for(target)), mask_for(target))
+        fields = as_json(answer, by_peak, mask_for(target))
+        print_json({**fields, "notes": [*notes, *fields["notes"]]}, mask_for(target))
     elif options.markdown:
         sys.stdout.write(as_markdown(answer, _words(command), by_peak, mask_for(target)))
+        sys.stdout.writelines(f"\n{mask_for(target).text(note)}\n" for note in notes)
     else:
         show(answer_lines(answer, by_peak, out.width))
+        show(line(note, "dim") for note in notes)
     return 0
 
 
@@ -92,13 +99,24 @@ def _bisect(options: argparse.Namespace, request: Request) -> Answer:
 
     target = request.target
     with ExitStack() as held:
-        gauge = _open_gauge(options, request, held)
+        gauge = OneDeviceGauge(_open_gauge(options, request, held))
         axis, search = _open_axis(options, request, held)
         if not target.catalogued:
             notify(
                 f"{target.name} will be run several times: on each release tried, and to confirm."
             )
-        return Bisection(axis, gauge, on_trial).run(search, request)
+        answer = Bisection(axis, gauge, on_trial).run(search, request)
+        if gauge.must_start_over:
+            notify(f"Starting over, without the releases that do not use {gauge.device}.")
+            answer = Bisection(axis, gauge, on_trial).run(search, request)
+    if request.probed_device == "auto":
+        return replace(answer, request=replace(request, device=gauge.device))
+    return answer
+
+
+def _notes_on_device(answer: Answer) -> list[str]:
+    trials = (t for t in answer.trials.values() if t.device == answer.request.device)
+    return next((list(trial.device_notes) for trial in trials if trial.device_notes), [])
 
 
 def _open_gauge(options: argparse.Namespace, request: Request, held: ExitStack) -> Gauge:

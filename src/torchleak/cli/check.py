@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> int:
     request = read_request(options)
     plot = options.plot and choose_file("--plot", options.plot, _PLOT, ".png", ".svg", ".pdf")
     if plot:
-        request = dataclasses.replace(request, segments=request.device.endswith("cuda"))
+        request = dataclasses.replace(request, segments=True)
     archive = open_archive(options, request.target)
     with Measurer(read_torch(options)) as measurer:
         result = measurer.verdict(request)

@@ -34,7 +34,7 @@ def add_request_options(parser: argparse.ArgumentParser) -> None:
         help="a scenario's name, or a file whose arguments follow --; without it, what follows -- "
         "is a command",
     )
-    add("--device", choices=DEVICES, default="cpu", help="default: cpu")
+    add_device_option(parser)
     add("--variant", help="default: the scenario's first")
     add("--size", choices=SIZES, help="default: the scenario's own for the device")
     add_capacity_option(parser)
@@ -87,10 +87,25 @@ def add_request_options(parser: argparse.ArgumentParser) -> None:
         "--memory-cap",
         type=memory_size,
         metavar="SIZE",
-        help="stop the workload here (default: half of RAM)",
+        help="stop the workload here (default: when the machine is about to run out; half of RAM "
+        "for a scenario)",
     )
     add("--tolerate", type=any_size, metavar="SIZE", help="growth per step that passes, as in 2KiB")
-    add("--threads", type=_whole(1), default=1, metavar="N", help="torch's threads (default: 1)")
+    add(
+        "--threads",
+        type=_whole(1),
+        metavar="N",
+        help="torch's threads (default: the program's own; 1 for a scenario)",
+    )
+
+
+def add_device_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device",
+        choices=("auto", *DEVICES),
+        default="auto",
+        help="default: auto, which is whichever the program uses, and cpu for a scenario",
+    )
 
 
 def add_capacity_option(parser: argparse.ArgumentParser) -> None:

@@ -75,10 +75,10 @@ def run(options: argparse.Namespace) -> int:
     snapshot = options.snapshot and choose_file(
         "--snapshot", options.snapshot, _SNAPSHOT, ".pickle"
     )
-    if snapshot and not options.device.endswith("cuda"):
-        raise UsageError("--snapshot is the CUDA allocator's; add --device nullcuda or cuda")
-    room = room_on(options.device, options.capacity, options.context)
     request, search = _read_request(options), None
+    if snapshot and request.device in ("cpu", "mps"):
+        raise UsageError("--snapshot is the CUDA allocator's; add --device nullcuda or cuda")
+    room = room_on(request.device, options.capacity, options.context)
     with Measurer(read_torch(options)) as measurer:
         if options.largest:
             check_searchable(request, room)

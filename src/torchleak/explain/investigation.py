@@ -115,7 +115,7 @@ class _Investigation:
             counter: rate
             for counter, rate in growth.items()
             if (counter in _HOST_COUNTERS and rate >= _SECOND_COUNTER * self._rate)
-            or (counter == "device_allocated" and self._request.device != "mps")
+            or (counter == "device_allocated" and self._record.device != "mps")
         }
 
     def _find_sites(self, marks: list[int]) -> None:

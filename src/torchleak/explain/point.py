@@ -10,6 +10,7 @@ from pathlib import Path
 from torchleak.explain.model import Inventory, LiveHolder, LiveSite
 from torchleak.explain.rerun import LEAST_TIMEOUT, Tracing
 from torchleak.explain.sites import site_frame, source_line
+from torchleak.measuring.device_use import device_used, notes_on_device
 from torchleak.measuring.failures import uncaught, why_it_failed
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.output import Output
@@ -76,7 +77,7 @@ def read_point(text: str, target: Target) -> Point | None:
 def look_at(point: Point | None, request: Request, measurer: Measurer) -> tuple[Inventory, Output]:
     """Of several processes: the first to reach the line, or the one that ends holding most."""
     job = Tracing(dataclasses.replace(request, timeout=max(request.step_timeout, LEAST_TIMEOUT)))
-    measurer.run(LookAt(point, request.device), job)
+    measurer.run(LookAt(point, "cpu" if request.device == "auto" else request.device), job)
     reports = {pid: message for pid, message in job.messages if isinstance(message, Alive)}
     if not reports:
         raise NotReached(_why_not_reached(point, job), job.output)
@@ -84,7 +85,7 @@ def look_at(point: Point | None, request: Request, measurer: Measurer) -> tuple[
     alive, environment = reports[pid], job.last(Environment)
     inventory = Inventory(
         scenario=request.target.name,
-        device=request.device,
+        device=device_used(job),
         torch=environment.torch if environment else None,
         file=point.file if point else None,
         line=point.line if point else None,
@@ -94,7 +95,7 @@ def look_at(point: Point | None, request: Request, measurer: Measurer) -> tuple[
         device_reserved_bytes=alive.device.get("device_reserved"),
         holders=_holders(alive),
         sites=_sites(alive.stacks, request.target),
-        notes=alive.notes,
+        notes=[*notes_on_device(job), *alive.notes],
         missing=alive.missing,
     )
     return inventory, job.output

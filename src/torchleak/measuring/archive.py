@@ -43,8 +43,12 @@ class Archive:
         stores = [self._private] if key.settings else [self.history, self._private]
         entries = (entry for store in stores for entry in store.load(self.machine, release))
         key = key._replace(scenario=encodable(key.scenario))
-        alike = (e for e in entries if e.key == key and still_holds(e, request.target, extras))
-        record = best(alike, Record).get(key)
+        if request.probed_device == "auto":  # its settings have the device that was asked for
+            entries = (e for e in entries if e.key._replace(device=key.device) == key)
+        else:
+            entries = (e for e in entries if e.key == key)
+        found = best((e for e in entries if still_holds(e, request.target, extras)), Record)
+        record = max(found.values(), key=lambda each: (each.has_value, each.date), default=None)
         return record if record and record.is_settled else None
 
     def resumable(self, release: str) -> list[Entry]:

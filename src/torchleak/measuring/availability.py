@@ -1,17 +1,9 @@
 """What can be told about a request without installing anything. The probe has the last word."""
 
-from pathlib import Path
-
 from torchleak import nullcuda
+from torchleak.environments.gpu_driver import has_nvidia_driver
 from torchleak.measuring.request import Request
 from torchleak.probe.libc import IS_DARWIN
-
-# Linux, a container given a GPU, and WSL.
-_NVIDIA_DRIVER_FILES = (
-    Path("/proc/driver/nvidia"),
-    Path("/dev/nvidiactl"),
-    Path("/usr/lib/wsl/lib/libcuda.so.1"),
-)
 
 
 def why_unsupported(request: Request, release: str | None) -> str | None:
@@ -24,6 +16,6 @@ def why_unsupported(request: Request, release: str | None) -> str | None:
 def why_absent(device: str, release: str | None = None) -> str | None:
     if device == "mps" and not IS_DARWIN:
         return "mps is absent: it needs a Mac"
-    if device == "cuda" and not any(map(Path.exists, _NVIDIA_DRIVER_FILES)):
+    if device == "cuda" and not has_nvidia_driver():
         return "cuda is absent: this machine has no NVIDIA driver; --device nullcuda needs no GPU"
     return nullcuda.why_unavailable(release) if device == "nullcuda" else None

@@ -32,6 +32,8 @@ def why_it_failed(job: Supervisor, steps: int | None = None) -> str:
     when = "" if steps is None else f" after step {steps:,}" if steps else " before its first step"
     is_command = job.request.target.kind == "command"
     subject = "the command" if is_command else "the workload"
+    if job.killed_for == "memory" and job.request.cap is None:
+        return f"{subject} was stopped{when}, as the machine's memory was about to run out"
     if job.killed_for == "memory":
         return f"{subject} reached the memory cap{when}; raise --memory-cap"
     if job.killed_for:

@@ -4,6 +4,7 @@ import dataclasses
 import time
 from collections.abc import Callable
 
+from torchleak.measuring.process_tree import host_room
 from torchleak.measuring.reading import Result
 from torchleak.measuring.request import Request
 from torchleak.measuring.supervisor import Supervisor
@@ -39,9 +40,8 @@ def find_holes(run: Run, request: Request, result: Result) -> Holes | None:
     clock, process, steps = subject.clock, subject.process, record.steps
     limits = request.limits
     most_steps = min(steps, max(limits.max_steps, limits.min_steps))
-    task = FollowResident(
-        clock, process, most_steps, limits.budget, min(_MOST_BYTES, request.cap // 4)
-    )
+    most_bytes = min(_MOST_BYTES, (request.cap or host_room().free) // 4)
+    task = FollowResident(clock, process, most_steps, limits.budget, most_bytes)
     log.info("Running it again with malloc as it usually is, to look for holes in the heap")
     deadline = time.monotonic() + 2 * limits.budget
     for _ in range(1 if request.target.kind == "scenario" else _TRIES):

@@ -32,19 +32,14 @@ def launch_variables(
         variables.pop("PYTHONDONTWRITEBYTECODE", None)
     variables["PYTHONUNBUFFERED"] = "1"  # so that a crash's last words reach the log
     variables["PYTHONFAULTHANDLER"] = "1"
-    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
-        if (exported := os.environ.get(name, "").strip()) not in ("", str(request.threads)):
-            _say_once_that_threads_differ(name, exported, request.threads)
-        variables[name] = str(request.threads)
-    variables["OPENBLAS_NUM_THREADS"] = "1"
+    variables.update(_thread_variables(request))
     if exact_heap:
         if interpreter.release or _takes_malloc(interpreter.executable):
             variables["PYTHONMALLOC"] = "malloc"  # Python's own pools would hide small objects
         variables.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads crawl on busy cores
         # The record of the last 2,000 collectives fills for longer than most runs, like a leak.
-        for name in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"):
-            if request.target.kind != "scenario":
-                variables.setdefault(name, "0")
+        if request.target.kind != "scenario" and not _sizes_flight_recorder(request):
+            variables.setdefault("TORCH_FR_BUFFER_SIZE", "0")
         for name, (separator, settings) in _EXACT_HEAP.items():
             variables[name] = separator.join(filter(None, (variables.get(name), settings)))
     variables.update(request.target.environment)
@@ -65,6 +60,25 @@ def launch_variables(
         capacity = request.capacity or nullcuda.DEFAULT_CAPACITY
         variables.update(nullcuda.launch_environment(interpreter, capacity, variables))
     return variables
+
+
+def _thread_variables(request: Request) -> dict[str, str]:
+    if request.threads is None:
+        return {}
+    count = str(request.threads)
+    variables = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), count)
+    if request.target.kind != "scenario":
+        return {**variables, "OPENBLAS_NUM_THREADS": count}
+    for name in variables:
+        if (exported := os.environ.get(name, "").strip()) not in ("", count):
+            _say_once_that_threads_differ(name, exported, request.threads)
+    return {**variables, "OPENBLAS_NUM_THREADS": "1"}
+
+
+def _sizes_flight_recorder(request: Request) -> bool:
+    """By the variable's older name, which torch ignores if the newer one is set."""
+    texts = (*os.environ, request.target.source, *request.target.arguments)
+    return any("TORCH_NCCL_TRACE_BUFFER_SIZE" in text for text in texts)
 
 
 @functools.cache

@@ -135,7 +135,7 @@ class Measurer(AbstractContextManager["Measurer"]):
         workload = workload_of(request, interpreter, variables)
         prepare = Prepare(shared, package_dirs)
         kind = (interpreter.executable, prepare, os.getcwd(), *variables.items())
-        job = Job(task, workload, request.device, target.preload, package_dirs)
+        job = Job(task, workload, request.probed_device, target.preload, package_dirs)
         probe = self._take_probe(kind) or ProbeProcess(interpreter.executable, variables, prepare)
         try:
             probe.run(job, supervisor)

@@ -3,9 +3,7 @@
 import resource
 from statistics import median
 
-import psutil
-
-from torchleak.measuring.process_tree import default_memory_cap
+from torchleak.measuring.process_tree import host_room
 from torchleak.protocol.messages import Peaks
 from torchleak.support.units import format_bytes
 from torchleak.verdict.judge import BYTE_COUNTERS, Finding
@@ -26,7 +24,7 @@ def outlook(finding: Finding, series: Series, peaks: Peaks | None) -> dict[str, 
         return {"count_per_hour": per_hour} | (
             {"steps_until_full": round(most / rate)} if most > 0 else {}
         )
-    room = min(psutil.virtual_memory().available, 2 * default_memory_cap())
+    room = host_room().free
     if counter.startswith("device") and peaks and peaks.device_free is not None:
         room = peaks.device_free
     return {"bytes_per_hour": per_hour, "steps_until_full": round(room / rate)}

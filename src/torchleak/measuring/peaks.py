@@ -52,7 +52,7 @@ def _peaks_of_steps(measurer: Measurer, request: Request) -> Peaks | Unmeasured:
         return stepping
     clock = stepping.clock if stepping.clock and stepping.clock.source != "run" else None
     job = _PeakSupervisor(request, stepping.processes)
-    measurer.run(FindPeak(clock, request.device), job, functools.partial(_launch, request))
+    measurer.run(FindPeak(clock, stepping.device), job, functools.partial(_launch, stepping.device))
     if not job.peaks or (has_failed(job) and not job.has_all_peaks):
         return failure_of(job)
     highest = max(job.peaks.values(), key=lambda peak: peak.work)
@@ -70,10 +70,10 @@ def _peaks_of_import(measurer: Measurer, request: Request) -> Peaks | Unmeasured
     return Peaks(Estimate.around(resident, RESIDENT_NOISE), resident)
 
 
-def _launch(request: Request, variables: Mapping[str, str]) -> dict[str, str]:
+def _launch(device: str, variables: Mapping[str, str]) -> dict[str, str]:
     variables = {**_GIVE_BACK_FREED_BLOCKS, **variables}
     try:
-        return with_heap_counter(variables) if request.device == "cpu" else variables
+        return with_heap_counter(variables) if device == "cpu" else variables
     except Unavailable as error:
         _say_once(f"Host peaks are read from resident memory, which is coarser: {error}.")
         return variables

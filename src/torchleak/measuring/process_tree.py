@@ -5,7 +5,9 @@ import functools
 import os
 import signal
 import time
+import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,19 +15,56 @@ import psutil
 
 from torchleak.probe.darwin import footprint
 from torchleak.probe.libc import IS_DARWIN
+from torchleak.support.units import GIB, MIB
 
 _SECONDS_BETWEEN_CHECKS = 0.04
 # Listing a process tree reads all of /proc.
 _SECONDS_BETWEEN_LISTINGS = 0.5
+# For each version of cgroups: the file with the usage, and the prefix of its statistics.
+_CGROUP_VERSIONS = {"memory.usage_in_bytes": "total_", "memory.current": ""}
+_PAGE_CACHE = ("active_file", "inactive_file")
+# What must stay free: more than a program can touch between two checks.
+_RESERVE_SHARE, _LEAST_RESERVE, _MOST_RESERVE = 16, 256 * MIB, 2 * GIB
 
 T = TypeVar("T")
 
 
+@dataclass(frozen=True, order=True)
+class Room:
+    free: int
+    place: str = "host"
+
+
 @functools.cache
-def default_memory_cap() -> int:
-    """Half of the machine's memory, or of what its container or batch job may use."""
+def machine_memory() -> int:
+    """The machine's, or what its container or batch job may use."""
     total: int = psutil.virtual_memory().total
-    return min([total, *cgroup_limits()]) // 2
+    return min([total, *cgroup_limits()])
+
+
+def default_memory_cap() -> int:
+    """A scenario's."""
+    return machine_memory() // 2
+
+
+def host_room(root: Path = Path("/"), swap: int = 0) -> Room:
+    """The least that the machine with this much `swap`, our cgroup or any above it has left."""
+    rooms = [Room(psutil.virtual_memory().available + swap)]
+    for folder, limit in limited_cgroups(root):
+        for usage, prefix in _CGROUP_VERSIONS.items():
+            with contextlib.suppress(OSError, ValueError):
+                used = int((folder / usage).read_text())
+                stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                used -= sum(int(stat.get(prefix + name, 0)) for name in _PAGE_CACHE)
+                rooms.append(Room(max(0, limit - used), "cgroup"))
+    return min(rooms)
+
+
+def _left_before_the_oom_killer() -> int:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about the counts of swapping, which containers may hide
+        swap = psutil.swap_memory().free
+    return host_room(swap=swap).free
 
 
 def cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
@@ -55,18 +94,33 @@ class ProcessTree:
         """The first of them, which leads their process group."""
         self._processes: list[psutil.Process] = []
         self._next_check = self._next_listing = 0.0
+        self._reserve: int | None = None
 
-    def exceeds(self, cap: int) -> bool:
+    def exceeds(self, cap: int | None) -> bool:
+        """Without a `cap`, whether the machine is about to run out."""
         now = time.monotonic()
         if now < self._next_check:
             return False
         self._next_check = now + _SECONDS_BETWEEN_CHECKS
-        if IS_DARWIN:
-            return sum(self._each(lambda process: footprint(process.pid))) > cap
+        if IS_DARWIN:  # its swap grows at need, so what is free tells nothing
+            held = sum(self._each(lambda process: footprint(process.pid)))
+            return held > (cap or machine_memory())
+        if cap is None:
+            return self._fills_the_machine()
         if sum(self._each(lambda process: process.memory_info().rss)) <= cap:
             return False
         # Forks share pages, which resident size counts once for each. The exact figure is slow.
         return len(self._processes) == 1 or sum(self._each(_own_share)) > cap
+
+    def _fills_the_machine(self) -> bool:
+        """Not by resident size, which counts a mapped dataset that the kernel can drop."""
+        left = _left_before_the_oom_killer()
+        if self._reserve is None:
+            usual = min(max(machine_memory() // _RESERVE_SHARE, _LEAST_RESERVE), _MOST_RESERVE)
+            self._reserve = min(usual, left // 4)  # a busy machine still holds a small job
+        if left < 4 * self._reserve:
+            self._next_check = 0.0
+        return left < self._reserve
 
     def cpu_seconds(self) -> float:
         return sum(self._each(lambda process: sum(process.cpu_times()[:4])))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any
 
+from torchleak.measuring.device_use import device_used, notes_on_device
 from torchleak.measuring.failures import NAME_A_STEP, uncaught, was_killed, why_it_failed
 from torchleak.measuring.outlook import outlook, unseen
 from torchleak.measuring.output import Output
@@ -65,7 +66,7 @@ def identity(request: Request, release: str | None, **overrides: str | None) -> 
         "scenario": request.target.name,
         "variant": request.variant,
         "size": request.chosen_size,
-        "device": request.device,
+        "device": "cpu" if request.device == "auto" else request.device,
         "torch": release,
         "workload": request.target.version,
         "settings": request.settings(**overrides),
@@ -89,8 +90,7 @@ def read_result(
     request, raised = job.request, uncaught(job)
     exhaustion = raised.exhaustion if raised else None
     if job.killed_for == "memory":
-        cap = format_bytes(request.cap)
-        exhaustion = Exhaustion("host", f"reached the memory cap of {cap} (--memory-cap)")
+        exhaustion = Exhaustion("host", _how_it_was_capped(request.cap))
     judged = _judge_processes(job, exhaustion, holes)
     pid = max(judged, key=lambda pid: _importance(judged[pid]), default=None)
     chosen = judged[pid] if pid else None
@@ -102,6 +102,9 @@ def read_result(
     remarks = job.last(Remarks, pid) or Remarks(())
     details: dict[str, Any] = {name: value for name, value in remarks.details.items() if value}
     notes = [*_notes_on_request(request)]
+    if about_device := notes_on_device(job):
+        details["device_notes"] = about_device
+        notes += about_device
     if extras:
         details["packages"] = dict(extras)
         notes.append(f"Installed beside torch: {', '.join(map(' '.join, extras.items()))}.")
@@ -127,7 +130,7 @@ def read_result(
     elif finding.verdict in ("clean", "bounded") and not request.target.catalogued:
         notes.append(unseen(finding))
     record = Record(
-        **fields,
+        **{**fields, "device": device_used(job, judged)},
         **dataclasses.asdict(finding),
         resident_bytes_per_step=resident_rate(finding, holes.samples if holes else samples),
         peak_host_bytes=peaks.host if peaks else None,
@@ -151,6 +154,12 @@ def read_result(
         if hello
         else None,
     )
+
+
+def _how_it_was_capped(cap: int | None) -> str:
+    if cap is None:
+        return "all but filled the machine's memory, and was stopped"
+    return f"reached the memory cap of {format_bytes(cap)} (--memory-cap)"
 
 
 def _judge_processes(
@@ -242,6 +251,7 @@ def _describe_process(job: VerdictSupervisor, pid: int, judged: Judgement) -> di
         "role": _role(job, pid),
         "rank": job.identities[pid].rank,
         "pid": pid,
+        "device": device_used(job, [pid]),
         "verdict": finding.verdict,
         "bytes_per_step": finding.bytes_per_step,
         "counter": finding.counter,

@@ -4,6 +4,7 @@ import hashlib
 import os
 from dataclasses import dataclass, field
 
+from torchleak.environments.gpu_driver import has_nvidia_driver
 from torchleak.measuring.process_tree import default_memory_cap
 from torchleak.protocol.jobs import Step
 from torchleak.records.model import Key
@@ -34,14 +35,16 @@ _ALLOCATOR_VARIABLES = (
 @dataclass(frozen=True)
 class Request:
     target: Target
-    device: str = "cpu"
+    device: str = "auto"
+    """`auto` is whichever a program uses. For a scenario it becomes cpu."""
     variant: str | None = None
     """None becomes the target's default."""
     size: str | None = None
     """None means the target's default on this device."""
     capacity: int | None = None
     limits: Limits = field(default_factory=Limits)
-    threads: int = 1
+    threads: int | None = None
+    """None leaves a program its own. For a scenario it becomes 1."""
     timeout: float | None = None
     memory_cap: int | None = None
     segments: bool = False
@@ -52,6 +55,9 @@ class Request:
     """Bytes of growth a step that pass."""
 
     def __post_init__(self) -> None:
+        if self.target.kind == "scenario":
+            object.__setattr__(self, "device", "cpu" if self.device == "auto" else self.device)
+            object.__setattr__(self, "threads", self.threads or 1)
         known = self.target.variants
         if self.variant is None:
             object.__setattr__(self, "variant", self.target.default_variant)
@@ -71,8 +77,14 @@ class Request:
         return self.timeout or max(20.0, 10 * self.limits.budget)
 
     @property
-    def cap(self) -> int:
-        return self.memory_cap or default_memory_cap()
+    def probed_device(self) -> str:
+        """Not every GPU can be hidden, so a program is followed to one on cpu too."""
+        return "auto" if self.device == "cpu" and self.target.kind != "scenario" else self.device
+
+    @property
+    def cap(self) -> int | None:
+        """None is as much as the machine can hold."""
+        return self.memory_cap or (default_memory_cap() if self.target.kind == "scenario" else None)
 
     def key(self, release: str | None, **overrides: str | None) -> Key:
         what = self.target.name, self.variant, self.device, release, self.target.version
@@ -81,11 +93,14 @@ class Request:
     def settings(self, **overrides: str | None) -> str:
         """Empty under the standard conditions, the only ones that enter the history."""
         target = self.target
+        is_program = target.kind != "scenario"
         unusual = {
+            # A record names the device that was used, which follows from these two.
+            "device": is_program and (self.device, has_nvidia_driver()),
             "size": self.chosen_size != target.default_size(self.device) and self.size,
             "capacity": self.capacity,
             "limits": self.limits != Limits() and self.limits,
-            "threads": self.threads != 1 and self.threads,
+            "threads": (is_program or self.threads != 1) and self.threads,
             "memory_cap": self.memory_cap,
             "arguments": target.arguments,
             "requirements": sorted(target.requirements),

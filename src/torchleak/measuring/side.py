@@ -103,14 +103,14 @@ class Side:
 
 def _task_for(request: Request, stepping: Stepping) -> TakeTurns:
     clock = stepping.clock
-    can_pin = request.threads == 1 and request.device == "cpu" and hasattr(os, "sched_getaffinity")
+    can_pin = request.threads == 1 and stepping.device == "cpu" and hasattr(os, "sched_getaffinity")
     cores = sorted(os.sched_getaffinity(0)) if can_pin else []
     return TakeTurns(
         clock,
         stepping.process,
         warm_up=min(_WARM_UP_STEPS, stepping.steps - 1),
         turn_seconds=_TURN_SECONDS if clock and clock.source != "run" else 0.0,
-        device=request.device,
+        device=stepping.device,
         core=cores[os.getpid() % len(cores)] if cores else None,
         keeps_heap=request.target.kind == "scenario",
     )
@@ -167,9 +167,12 @@ class _TurnSupervisor(Supervisor):
 
     @contextlib.contextmanager
     def _others_halted(self, pid: int) -> Iterator[None]:
-        """Or a loader's workers would get ahead, and other ranks take the core, out of turn."""
+        """Or a loader's workers would get ahead, and other ranks take the core, out of turn.
+
+        With several threads `pid` is halted too: its idle ones spin for longer than a turn.
+        """
         with contextlib.ExitStack() as halted:
-            for other in self.tree.pids() - {0, pid}:
+            for other in self.tree.pids() - {0, pid if self.request.threads == 1 else 0}:
                 with contextlib.suppress(psutil.Error):
                     (process := psutil.Process(other)).suspend()
                     halted.callback(_resume, process)

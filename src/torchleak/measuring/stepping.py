@@ -23,7 +23,10 @@ class Stepping:
     process: Identity
     steps: int
     """It makes at least so many."""
+    device: str
     processes: int = 1
+    notes: tuple[str, ...] = ()
+    """About the device."""
 
 
 _found: WeakKeyDictionary[Measurer, dict[object, Stepping | Unmeasured]] = WeakKeyDictionary()
@@ -38,7 +41,7 @@ def at_timing_size(request: Request) -> Request:
 def find_stepping(measurer: Measurer, request: Request) -> Stepping | Unmeasured:
     """A program's step is the one that a short verdict on it takes."""
     if request.target.kind == "scenario":
-        return Stepping(Clock("scenario"), Identity(), request.limits.max_steps)
+        return Stepping(Clock("scenario"), Identity(), request.limits.max_steps, request.device)
     known = _found.setdefault(measurer, {})
     if (key := request.key(None)) not in known:
         known[key] = _glance_at(measurer, request)
@@ -60,7 +63,9 @@ def _glance_at(measurer: Measurer, request: Request) -> Stepping | Unmeasured:
         subject.clock if record.steps else None,
         subject.process,
         record.steps,
+        record.device,
         max(1, sources.count(subject.clock.source)),
+        tuple(record.details.get("device_notes", ())),
     )
 
 

@@ -3,6 +3,7 @@
 import time
 from itertools import pairwise
 
+from torchleak.measuring.process_tree import host_room, machine_memory
 from torchleak.measuring.request import Request
 from torchleak.measuring.supervisor import Supervisor
 from torchleak.protocol.jobs import Identity, Reply
@@ -18,6 +19,7 @@ from torchleak.support.progress import log
 from torchleak.verdict.benign import usual_rate
 from torchleak.verdict.judge import FAULTS, MIN_STEPS, Stop
 from torchleak.verdict.process import ProcessReadings
+from torchleak.verdict.series import Series
 from torchleak.verdict.stopping import has_shown_enough
 
 # A process that has been silent this long beside one that is done is waiting for it, or for work.
@@ -34,7 +36,9 @@ class VerdictSupervisor(Supervisor):
         self.has_script_ended = False
         self._has_fault = False
         self._in_census: set[int] = set()
-        self._room = request.cap // 2
+        # A loop that may be set-up is waited for while it fills this much, and no more.
+        self._room = (request.cap or host_room().free) // 2
+        self._largest_plateau = 2 * request.cap if request.cap else machine_memory()
         self._next_decision: dict[int, float] = {}
         self._has_said_why_it_waits = False
 
@@ -46,12 +50,13 @@ class VerdictSupervisor(Supervisor):
                 process = self.processes.setdefault(
                     pid,
                     ProcessReadings(
-                        self.request.limits, is_told=is_told, room=2 * self.request.cap
+                        self.request.limits, is_told=is_told, room=self._largest_plateau
                     ),
                 )
                 self.identities[pid] = identity
                 self.stepping.add(pid)
                 if not self.is_stopping:
+                    _add_new_counters(process.series.get(clock), values)
                     process.add(clock, values, time.monotonic(), running)
                     if not process.wants_census():
                         return self._decide(pid)
@@ -159,6 +164,13 @@ class VerdictSupervisor(Supervisor):
             log.info("The script has no step of its own, so it will be run many times over")
         self.processes, self.stops = {}, {}
         return Reply("repeat")
+
+
+def _add_new_counters(series: Series | None, values: dict[str, int]) -> None:
+    """A program that comes to a GPU late had nothing there before."""
+    if series:
+        for name in values.keys() - series.samples.keys():
+            series.samples[name] = [0] * len(series.times)
 
 
 def _may_step_again(process: ProcessReadings, now: float) -> bool:

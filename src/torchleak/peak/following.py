@@ -6,7 +6,7 @@ from collections import Counter
 from torchleak.measuring.request import Request
 from torchleak.measuring.supervisor import Supervisor
 from torchleak.protocol.jobs import Reply
-from torchleak.protocol.messages import Message, ScriptEnded
+from torchleak.protocol.messages import Message, OnDevice, Progress, ScriptEnded, StartedCuda
 from torchleak.protocol.peak import Stepped
 from torchleak.verdict.judge import Limits
 from torchleak.verdict.series import SOURCES, TRAINING
@@ -84,8 +84,10 @@ class Course:
 class PeakSupervisor(Supervisor):
     """When one process has shown enough, it asks each for its profile, and then stops them all."""
 
-    def __init__(self, request: Request, *, is_hurried: bool = False) -> None:
+    def __init__(self, request: Request, device: str, *, is_hurried: bool = False) -> None:
+        """`device` is the one that is recorded."""
         super().__init__(request, repeats=request.target.step.source == "run")
+        self.device, self._began = device, time.monotonic()
         self.courses: dict[int, Course] = {}
         self._is_hurried = is_hurried
         self._is_enough = self.has_script_ended = False
@@ -96,6 +98,8 @@ class PeakSupervisor(Supervisor):
     def hear(self, pid: int, message: Message) -> Reply | None:
         reply = super().hear(pid, message)
         self.has_script_ended |= isinstance(message, ScriptEnded) and not self.repeats
+        if self._records_wrong_device(message):
+            self.stop()
         if not isinstance(message, Stepped):
             return reply
         self.stepping.add(pid)
@@ -123,6 +127,15 @@ class PeakSupervisor(Supervisor):
             self.stop()
         else:
             super().on_silence(seconds)
+
+    def _records_wrong_device(self, message: Message) -> bool:
+        if isinstance(message, OnDevice):
+            return message.name != self.device
+        if self.request.probed_device != "auto" or self.device == "cpu" or self.courses:
+            return False
+        # Until a GPU is touched, plain loops count as set-up, and one may never end.
+        is_late = time.monotonic() - self._began > self.request.step_timeout
+        return isinstance(message, Progress) and is_late and not self.last(StartedCuda)
 
     def _all_have_answered(self, now: float) -> bool:
         if not self._is_enough or self._answering & self.tree.pids():

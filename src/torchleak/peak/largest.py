@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
-from torchleak.peak.measure import find_peak
+from torchleak.peak.measure import find_peak, likely_device
 from torchleak.peak.model import Peak, Room
 from torchleak.peak.search import bracket, next_number
 from torchleak.support.errors import UsageError
@@ -33,8 +33,12 @@ def check_searchable(request: Request, room: Room) -> None:
             f"--largest replaces {PLACEHOLDER} in the program's arguments, and there is none; "
             f"end the command with, for instance, -- --batch {PLACEHOLDER}"
         )
-    if room.capacity is None and request.device != "cuda":
-        raise UsageError(f"--largest needs a limit on {request.device}; add --capacity SIZE")
+    _check_limited(likely_device(request), room)
+
+
+def _check_limited(device: str, room: Room) -> None:
+    if room.capacity is None and device != "cuda":
+        raise UsageError(f"--largest needs a limit on {device}; add --capacity SIZE")
 
 
 def find_largest(
@@ -60,6 +64,8 @@ def find_largest(
         if peak.is_error:
             failure = f"with {PLACEHOLDER} as {number}, {peak.failure}"
             return Search(low, high, None, tries, dataclasses.replace(peak, failure=failure))
+        room = peak.room
+        _check_limited(peak.request.device, room)
         if not (is_hurried and peak.was_stopped and peak.step_source == "optimizer"):
             followed.add(number)
         outcome = f"fits, with a peak of {format_bytes(_need(peak) or 0)}"
@@ -75,11 +81,11 @@ class _Runner:
 
     def __init__(self, request: Request, room: Room, measurer: Measurer, snapshot: bool) -> None:
         self._request, self._room, self._measurer = request, room, measurer
-        self._snapshot = snapshot
+        self._snapshot, self._device = snapshot, likely_device(request)
         self._preloads: tuple[str, ...] = ()
         if request.target.kind == "script":
             # Optimizers import the compiler. On a GPU that may start CUDA, which no fork has.
-            self._preloads = ("torch",) if request.device == "cuda" else ("torch", "torch._dynamo")
+            self._preloads = ("torch",) if self._device == "cuda" else ("torch", "torch._dynamo")
             # What the script sets before its own import of torch must be in force before ours.
             variables = {
                 **environment(ast.parse(request.target.source)),
@@ -100,7 +106,9 @@ class _Runner:
                 snapshot=self._snapshot,
                 is_hurried=is_hurried,
                 preloads=self._preloads,
+                device=self._device,
             )
             if not peak.is_error or not self._preloads or peak.profile:
+                self._device = peak.request.device
                 return peak
             self._preloads = self._preloads[:-1]  # it may be the fork that cannot use the device

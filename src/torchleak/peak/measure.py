@@ -3,6 +3,8 @@
 import dataclasses
 
 from torchleak import nullcuda
+from torchleak.environments.gpu_driver import may_have_cuda
+from torchleak.measuring.device_use import device_used, notes_on_device
 from torchleak.measuring.failures import uncaught, why_it_failed
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
@@ -11,6 +13,7 @@ from torchleak.peak.model import Peak, Room
 from torchleak.protocol.messages import Environment
 from torchleak.protocol.peak import FindPeak, Profile
 from torchleak.support.errors import UsageError
+from torchleak.support.progress import log
 from torchleak.support.units import MIB, format_bytes
 
 # A context grows with the GPU, as its memory does. Reports show 140 MiB on a T4, and 815 MiB on
@@ -23,7 +26,7 @@ _LEAST_TIMEOUT = 120.0
 def room_on(device: str, capacity: int | None, context: int | None) -> Room:
     if device == "nullcuda":
         capacity = capacity or nullcuda.DEFAULT_CAPACITY
-    if capacity is None or not device.endswith("cuda"):
+    if capacity is None or device in ("cpu", "mps"):
         if context:
             raise UsageError(
                 "--context is set aside from a GPU's capacity; add --device nullcuda, or "
@@ -39,6 +42,12 @@ def room_on(device: str, capacity: int | None, context: int | None) -> Room:
     return Room(capacity, context)
 
 
+def likely_device(request: Request) -> str:
+    if request.device == "auto":
+        return "cuda" if may_have_cuda() else "cpu"
+    return request.device
+
+
 def find_peak(
     request: Request,
     room: Room,
@@ -47,21 +56,34 @@ def find_peak(
     snapshot: bool = False,
     is_hurried: bool = False,
     preloads: tuple[str, ...] = (),
+    device: str | None = None,
 ) -> Peak:
-    device = request.device
+    """`device` is the one that the program is expected to use.
+
+    Each device is recorded in its own way, from the import on, and the host's way would move a
+    GPU's peak. So a program that chooses otherwise is run again.
+    """
     request = dataclasses.replace(
         request,
-        capacity=room.usable if device == "nullcuda" else None,
+        capacity=room.usable if request.device == "nullcuda" else None,
         timeout=request.timeout or max(request.step_timeout, _LEAST_TIMEOUT),
     )
-    job = PeakSupervisor(request, is_hurried=is_hurried)
-    limit = room.usable if device == "cuda" else None
-    measurer.run(FindPeak(device, limit, snapshot), job, preloads=preloads)
-    return _read(job, room, measurer.release)
+    device, tried = device or likely_device(request), set()
+    while True:
+        job = PeakSupervisor(request, device, is_hurried=is_hurried)
+        limit = room.usable if device == "cuda" else None
+        measurer.run(FindPeak(device, limit, snapshot), job, preloads=preloads)
+        tried.add(device)
+        if (used := device_used(job)) in tried:
+            return _read(job, room, measurer.release)
+        log.info(f"The program runs on {used}, so it is started again to record that")
+        device = used
 
 
 def _read(job: PeakSupervisor, room: Room, release: str | None) -> Peak:
-    request, raised = job.request, uncaught(job)
+    request, raised = dataclasses.replace(job.request, device=job.device), uncaught(job)
+    if request.device in ("cpu", "mps"):
+        room = Room(room.capacity)
     latest = {pid: message for pid, message in job.messages if isinstance(message, Profile)}
     profiles = {pid: each for pid, each in latest.items() if each.peak.allocated or each.refusal}
     pid = max(profiles, key=lambda pid: _need(profiles[pid]), default=0)
@@ -80,7 +102,8 @@ def _read(job: PeakSupervisor, room: Room, release: str | None) -> Peak:
     elif profile and profile.refusal and request.device == "nullcuda":
         fits = False  # although the program caught it. On a GPU that may be cuDNN's own search.
     elif profile and not failure and request.device.endswith("cuda"):
-        fits = True
+        # Of several GPUs, one is limited only once it is in use.
+        fits = not room.usable or profile.peak.allocated <= room.usable
     elif profile and not failure and room.usable:
         fits = (profile.reserved or profile.peak.allocated) <= room.usable
     environment = job.last(Environment)
@@ -98,6 +121,7 @@ def _read(job: PeakSupervisor, room: Room, release: str | None) -> Peak:
         bool(was_stopped and course and course.trains and not course.saw_validation),
         was_stopped,
         job.output,
+        tuple(notes_on_device(job)),
     )
 
 
@@ -108,6 +132,5 @@ def _need(profile: Profile) -> tuple[bool, int]:
 def _why_nothing_was_seen(job: PeakSupervisor) -> str:
     if job.killed_for or not job.last(Environment):
         return why_it_failed(job)
-    device = job.request.device
-    way_out = "" if device == "cpu" else "; move the model there, or pass --device cpu"
-    return f"the program put no tensor on {device}{way_out}"
+    way_out = "" if job.device == "cpu" else "; move the model there, or pass --device cpu"
+    return f"the program put no tensor on {job.device}{way_out}"

@@ -26,6 +26,7 @@ class Room:
 @dataclass(frozen=True)
 class Peak:
     request: Request
+    """With the device that was measured."""
     room: Room
     torch: str | None = None
     profile: Profile | None = None
@@ -41,6 +42,7 @@ class Peak:
     """It was stopped while it trained, and no validation pass had come."""
     was_stopped: bool = False
     output: Output = field(default_factory=Output)
+    device_notes: tuple[str, ...] = ()
 
     @property
     def is_error(self) -> bool:

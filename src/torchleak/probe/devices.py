@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 from torchleak.support.units import MIB
 
@@ -21,6 +21,9 @@ class Device:
 
     def verify(self) -> None:
         """Raises DeviceAbsent unless a real operation works there."""
+
+    def follow_program(self) -> None:
+        """Under `auto`, turns to the GPU if the program has."""
 
     def can_be_read(self) -> bool:
         return True
@@ -74,9 +77,12 @@ def open_device(name: str, *, tried: bool = False, for_program: bool = False) ->
 
     CUDA is never started `for_program`: that may have yet to choose its GPU, or to fork.
     """
-    from torchleak.probe.cuda import Cuda, NullCuda  # which build on this module
+    from torchleak.probe.auto_device import AutoDevice  # which build on this module
+    from torchleak.probe.cuda import Cuda, NullCuda
     from torchleak.probe.mps import Mps
 
+    if name == "auto":
+        return cast(Device, AutoDevice())
     device = {"cpu": Device, "cuda": Cuda, "nullcuda": NullCuda, "mps": Mps}[name]()
     if not tried and not (for_program and isinstance(device, Cuda)):
         device.verify()

@@ -20,7 +20,7 @@ _MESSAGE_CHARACTERS = 400
 _TRACEBACK_CHARACTERS = 20_000
 
 _DEVICE_FULL = re.compile(
-    r"(CUDA|MPS backend)( error:)? out of memory"
+    r"(CUDA|HIP|MPS backend)( error:)? out of memory"
     r"|Allocation on device( \d+)?( would exceed allowed memory|\s*$)"  # under cudaMallocAsync
 )
 _HOST_FULL = re.compile(
@@ -38,7 +38,8 @@ _ABSENT_DEVICE = re.compile(
     r"|\b(MPS) (?:backend|device)"
     r"|(NVIDIA) driver|No (CUDA) GPUs|no (CUDA)-capable|(CUDA) driver"
     r"|deserialize object on a (CUDA)"
-    r"|(cuda)GetDeviceCount"
+    r"|(cuda)GetDeviceCount|No (HIP) GPUs"
+    r"|ProcessGroup(NCCL) is only supported with GPUs|doesn't have (NCCL) built in"
 )
 _MISSING_API = re.compile(
     r"(module 'torch(\.[\w.]+)?'|'(_OpNamespace|torch\._C\.\w+)' .*) has no attribute"
@@ -59,6 +60,7 @@ def summarise(error: BaseException) -> str:
 
 def describe(error: BaseException, device: Device) -> Raised:
     """Call it inside the handler: the traceback keeps the failing step's tensors alive."""
+    device.follow_program()
     text, summary = str(error).strip(), summarise(error)
     frames = [
         frame
@@ -133,12 +135,12 @@ def _absent_device(
     if reason := device.cannot_serve(text):
         return reason
     match = _ABSENT_DEVICE.search(text)
-    named = next(filter(None, match.groups())).lower().replace("nvidia", "cuda") if match else None
-    if named is None and "_lazy_init" in functions:
+    named = next(filter(None, match.groups())).lower() if match else None
+    if named in ("nvidia", "hip", "nccl") or (named is None and "_lazy_init" in functions):
         named = "cuda"
     if named and named != device.torch_name:
         way_out = {
-            "cuda": "pass --device nullcuda, which needs no GPU, or --device cuda",
+            "cuda": "pass --device nullcuda, which needs no GPU, or --device cuda on a GPU",
             "mps": "pass --device mps on a Mac",
         }.get(named, "torchleak has no counters for it")
         return f"the workload uses {named}, which this run does not have; {way_out}"

@@ -66,6 +66,8 @@ class Meter:
         is_off = self._has_no_threshold or not gc.isenabled()
         self._readings_without_collector = (self._readings_without_collector + 1) * is_off
         self.device.synchronize()
+        if self.device.caches:  # the program may have come to it only now
+            self._freed.setdefault("device_allocated", 0)
         alive = {}
         if release and self.device.caches:
             # Garbage must not pass for a live tensor that pins a segment, nor go uncounted.

@@ -19,7 +19,7 @@ from torchleak.probe.meter import Meter
 from torchleak.probe.origin import local_modules
 from torchleak.probe.sampler import Counter, Sampler
 from torchleak.probe.segments import allocator_segments
-from torchleak.protocol.jobs import Identity, Measure, Task
+from torchleak.protocol.jobs import FOLDER_VARIABLE, Identity, Measure, Task
 from torchleak.protocol.messages import (
     CensusTaken,
     Environment,
@@ -77,7 +77,12 @@ def announce_torch(channel: Channel) -> None:
     numpy = getattr(sys.modules.get("numpy"), "__version__", None)
     version = str(sys.modules["torch"].__version__)
     channel.send(Environment(version, platform.python_version(), numpy))
-    # So that a cache of descriptors can level off as it would under a service's usual limit.
+    if FOLDER_VARIABLE not in os.environ:  # a program keeps the limit that it would have
+        _allow_more_descriptors()
+
+
+def _allow_more_descriptors() -> None:
+    """So that a scenario's cache of them can level off as under a service's usual limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 10_240 if hard == resource.RLIM_INFINITY else min(hard, 10_240)
     if 0 <= soft < wanted:
@@ -151,6 +156,7 @@ class Measurement:
             self._channel.send(Imported(local_modules()))
 
     def _send_segments(self, stranded: int) -> None:
-        if self._task.segments and stranded >= self._most_stranded:
+        is_wanted = self._task.segments and self._device.torch_name == "cuda"
+        if is_wanted and stranded >= self._most_stranded:
             self._most_stranded = stranded
             self._channel.send(Segments(allocator_segments()))

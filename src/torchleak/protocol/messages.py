@@ -67,6 +67,26 @@ class Imported(Message):
 
 
 @dataclass(frozen=True)
+class AskedForCuda(Message):
+    """The program looked for a GPU and found none, or is about to try to start CUDA."""
+
+    place: str
+    """`FILE:LINE` of the user's, or empty."""
+
+
+@dataclass(frozen=True)
+class StartedCuda(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class OnDevice(Message):
+    """The process has had memory on `cuda` or `mps`."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class Progress(Message):
     pass
 

@@ -32,7 +32,8 @@ def as_json(record: Record) -> dict[str, Any]:
         "step_source": "scenario" if record.steps else None,
         "processes": [{**own, "bytes_per_step": record.bytes_per_step}] if record.steps else [],
     }
-    return {**scenario, "packages": {}, **record.details, **shown}
+    details = {name: value for name, value in record.details.items() if name != "device_notes"}
+    return {**scenario, "packages": {}, **details, **shown}
 
 
 def heading(record: Record) -> str:
@@ -111,6 +112,8 @@ def record_lines(record: Record) -> Lines:
     for process in processes if len(processes) > 1 or any(map(_has_role, processes)) else ():
         rate = f" {format_bytes(n)}/step" if (n := process["bytes_per_step"]) else ""
         said = f"{process['verdict']}{rate}, in {process['steps']:,} steps"
+        if process.get("device", record.device) != record.device:
+            said += f", on {process['device']}"
         yield line(f"  {process_name(process)}: {said}", VERDICT_STYLES[process["verdict"]])
     for note in record.notes:
         yield line(f"  {note}", "dim")

@@ -139,6 +139,7 @@ def reasons_to_doubt(peak: Peak) -> list[str]:
 
 
 def notes(peak: Peak) -> Iterator[str]:
+    yield from peak.device_notes
     profile = peak.profile
     if profile is None:
         return

@@ -30,8 +30,9 @@ class _Sharing(Request):
     jobs: int = 1
 
     @property
-    def cap(self) -> int:
-        return super().cap // self.jobs
+    def cap(self) -> int | None:
+        whole = super().cap
+        return whole and whole // self.jobs
 
 
 def default_jobs() -> int:

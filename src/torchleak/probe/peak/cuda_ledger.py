@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import linecache
 import re
@@ -46,6 +47,7 @@ class CudaLedger(Ledger):
         self._record = getattr(torch.cuda.memory, "_record_memory_history", None)
         self._is_recording = False
         self._index: int | None = None
+        self._limited: set[int] = set()
         self._offset = self._peak = self._reserved = 0
         self._waiting: deque[tuple[int, Context | list[Label]]] = deque()
         self._context_then = Context()
@@ -83,14 +85,15 @@ class CudaLedger(Ledger):
         return max(0, len(self._in_use()) - 1)
 
     def catch_up(self) -> None:
+        for index in self._in_use() if self._task.limit else ():
+            self._limit(index)
         if self._is_recording and self.now() != self.clock:
             self._read_history()
         self._hear_until(sys.maxsize)
 
     def _begin(self) -> None:
-        for index in range(torch.cuda.device_count()) if self._task.limit else ():
-            total = torch.cuda.get_device_properties(index).total_memory
-            torch._C._cuda_setMemoryFraction(min(1.0, self._task.limit / total), index)
+        if torch.cuda.device_count() == 1:
+            self._limit(0)
         self._survive("_cuda_resetPeakMemoryStats")
         self._survive("_cuda_resetAccumulatedMemoryStats")
         if TORCH >= (2, 1) and torch.cuda.get_allocator_backend() == "native":
@@ -101,6 +104,15 @@ class CudaLedger(Ledger):
             torch.cuda.memory._record_memory_history = lambda *args, **kwargs: None
             if torch.cuda.is_initialized():
                 self._offset -= self.now()
+
+    def _limit(self, index: int) -> None:
+        """It selects that GPU and makes a context there, so of several only one in use is told."""
+        if self._task.limit and index not in self._limited:
+            self._limited.add(index)
+            total = torch.cuda.get_device_properties(index).total_memory
+            current = torch._C._cuda_getDevice()
+            with torch.cuda.device(index) if index != current else contextlib.nullcontext():
+                torch._C._cuda_setMemoryFraction(min(1.0, self._task.limit / total), index)
 
     def _survive(self, name: str) -> None:
         """The program may reset the counters that are read here."""
@@ -127,7 +139,10 @@ class CudaLedger(Ledger):
     def _stats(self) -> Any:
         if self._index is None:
             self._index = next(iter(self._in_use()), None)
-        return None if self._index is None else torch._C._cuda_memoryStats(self._index)
+        if self._index is None:
+            return None
+        self._limit(self._index)
+        return torch._C._cuda_memoryStats(self._index)
 
     def _apply(self, labels: list[Label]) -> None:
         self._waiting.append((self.now(), labels))

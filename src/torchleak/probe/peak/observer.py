@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from torchleak.probe import nullcuda
 from torchleak.probe.channel import Channel
+from torchleak.probe.gpu_use import gpu_use
 from torchleak.probe.observers import Release, Setting, identify_process
 from torchleak.probe.origin import local_modules
 from torchleak.probe.peak.accounts import Accounts, step_around
@@ -83,6 +84,7 @@ class Recorder:
 
     def profile(self) -> Profile:
         ledger, denial = self.ledger, self.ledger.denial
+        gpu_use.find()
         self.phases.label_everything()
         ledger.catch_up()
         accounts, refusal = Accounts(self.phases, self._step_ends()), None

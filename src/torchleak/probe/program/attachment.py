@@ -15,6 +15,7 @@ from torchleak.probe import nullcuda
 from torchleak.probe.channel import Channel, read_job
 from torchleak.probe.devices import Device, DeviceAbsent, open_device
 from torchleak.probe.failure import describe, is_out_of_memory, summarise
+from torchleak.probe.gpu_use import report_gpu_use
 from torchleak.probe.host import Host, open_host
 from torchleak.probe.observers import (
     Observer,
@@ -84,6 +85,8 @@ class _Attachment:
         announce_torch(self.channel)
         if self._job.device == "nullcuda":
             nullcuda.prepare()
+        if self._job.device == "auto":
+            report_gpu_use(lambda message: self.channel.send(message))
         self._open_host()
         install_hooks(self._steps)
         # multiprocessing removes its folder only when a process exits in good order.

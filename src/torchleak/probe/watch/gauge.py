@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 from torchleak.probe.devices import Device, open_device
+from torchleak.probe.gpu_use import gpu_use
 from torchleak.probe.host import Host, open_host
 from torchleak.probe.processes import has_children
 from torchleak.protocol.watching import APART_FILE
@@ -38,7 +39,11 @@ class Gauge:
 
     def find_device(self) -> None:
         """A GPU is asked nothing until the program has memory on it."""
-        if not self.device.caches and (self._device_name == "mps" or self._gpus_in_use()):
+        if self.device.caches:
+            return
+        if self._device_name == "auto":
+            self._device_name = gpu_use.find() or "auto"
+        if self._device_name == "mps" or self._gpus_in_use():
             self.device = open_device(self._device_name, tried=True)
 
     def device_room(self) -> int | None:
