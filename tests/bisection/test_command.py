@@ -7,7 +7,6 @@ import types
 
 import pytest
 from markdown_it import MarkdownIt
-from packaging.specifiers import SpecifierSet
 
 from torchleak.bisection import axis, torch_axis
 from torchleak.cli import bisect
@@ -240,7 +239,7 @@ def test_nothing_running_is_not_a_clean_bill(world, answer, printed):
     assert "no release affected" not in printed().lower()
 
 
-def test_a_confirmation_that_disagrees_names_no_culprit_and_no_release_to_use(world, answer, printed):
+def test_a_confirmation_that_disagrees_names_no_culprit_and_no_pin(world, answer, printed):
     world.set("2.4.0", "2.6.0", LEAK)
     world.second_verdicts["2.3.1"] = LEAK
     found = answer()

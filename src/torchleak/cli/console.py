@@ -26,10 +26,18 @@ class _Console(Console):
 
 out = _Console(markup=False, emoji=False, highlight=False)
 err = _Console(markup=False, emoji=False, highlight=False, stderr=True)
+# Both streams end up in files, such as a CI job's log.
+_mask = Mask()
+
+
+def mask_streams(mask: Mask) -> None:
+    global _mask
+    _mask = mask
 
 
 def open_streams() -> None:
     """A closed stream becomes the null device, or the next file opened would take its place."""
+    mask_streams(Mask())
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             descriptor = os.open(os.devnull, os.O_RDWR)
@@ -49,7 +57,8 @@ def flush_or_discard(stream: TextIO) -> None:
 
 def show(lines: Iterable[Text]) -> None:
     for text in lines:
-        out.print(text, soft_wrap=True)
+        masked = _mask.secrets(text.plain)
+        out.print(text if masked == text.plain else Text(masked, text.style), soft_wrap=True)
 
 
 def say(text: str = "", style: str = "") -> None:
@@ -58,7 +67,7 @@ def say(text: str = "", style: str = "") -> None:
 
 def notify(text: str) -> None:
     with contextlib.suppress(OSError):  # the answer is still wanted when nobody reads the progress
-        err.print(line(text), soft_wrap=True)
+        err.print(line(_mask.secrets(text)), soft_wrap=True)
 
 
 class _Notifier(logging.Handler):
@@ -71,6 +80,6 @@ def show_progress_log() -> None:
 
 
 def print_json(fields: Mapping[str, Any], mask: Mask | None = None) -> None:
-    masked = (mask or Mask()).data(fields)
+    masked = (mask or _mask).data(fields)
     json.dump({"schema": JSON_SCHEMA, **masked}, sys.stdout, allow_nan=False)
     sys.stdout.write("\n")

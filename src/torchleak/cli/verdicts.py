@@ -5,15 +5,21 @@ import dataclasses
 
 import msgspec
 
-from torchleak.cli.console import notify
+from torchleak.cli.console import mask_streams, notify
 from torchleak.measuring.archive import LenientArchive
 from torchleak.measuring.reading import Result
 from torchleak.support.masking import Mask
+from torchleak.support.secrets.files import related_files
 from torchleak.targets.target import Target
 
 
 def mask_for(target: Target) -> Mask:
-    return Mask([*target.requirements, *target.arguments], target.source)
+    """From now on, what is printed hides this target's secrets too."""
+    words = [*target.requirements, *target.arguments]
+    folder = target.path if target.kind == "command" else target.path.parent
+    mask = Mask(words, target.source, related_files(words, target.source, folder))
+    mask_streams(mask.with_own_note())
+    return mask
 
 
 def open_archive(options: argparse.Namespace, target: Target) -> LenientArchive:
@@ -32,7 +38,8 @@ def point_to_peak(result: Result) -> Result:
 
 def show_workload_output(result: Result, target: Target) -> None:
     """On stderr: the traceback of a failure, and where the workload's own output went."""
+    mask = mask_for(target)
     if result.traceback and result.record.verdict == "error":
         notify(f"The workload raised:\n{result.traceback.rstrip()}")
-    if log := result.output.save(mask_for(target)):
+    if log := result.output.save(mask):
         notify(f"The workload's output is in {log}")

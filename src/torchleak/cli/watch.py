@@ -108,9 +108,8 @@ class _Outputs:
             notify(f"torchleak: {text}")
 
     def _write(self, state: State) -> None:
-        named = msgspec.structs.replace(
-            state.record, scenario=self._mask.text(state.record.scenario)
-        )
+        name = self._mask.identifier(state.record.scenario)
+        named = msgspec.structs.replace(state.record, scenario=name)
         record = anonymous(named, self._mask)
         if self._report:
             self._keep(self._report, json.dumps({"schema": JSON_SCHEMA, **as_json(record)}) + "\n")

@@ -39,18 +39,18 @@ def anonymous(entry: E, mask: Mask | None = None) -> E:
     return msgspec.structs.replace(entry, **changes)
 
 
-def _each_scrubbed(value: Any, mask: Mask) -> Any:
+def _each_scrubbed(value: Any, mask: Mask, field: str = "") -> Any:
     if isinstance(value, dict):
-        return {key: _each_scrubbed(item, mask) for key, item in value.items()}
+        return {key: _each_scrubbed(item, mask, key) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_each_scrubbed(item, mask) for item in value]
-    return scrubbed(value, mask) if isinstance(value, str) else value
+        return [_each_scrubbed(item, mask, field) for item in value]
+    return scrubbed(value, mask, field) if isinstance(value, str) else value
 
 
-def scrubbed(text: str, mask: Mask) -> str:
+def scrubbed(text: str, mask: Mask, field: str = "") -> str:
     if len(cache_dir().parts) > 1:
         text = text.replace(str(cache_dir()), "<cache>")
-    text = mask.text(text)
+    text = mask.homes(mask.data(text, field))
     for value in sorted(os.environ.values(), key=len, reverse=True):
         if len(value) >= _SHORTEST_SECRET:
             text = text.replace(value, "<variable>")

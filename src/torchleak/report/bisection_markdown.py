@@ -21,14 +21,15 @@ _LONGEST_SOURCE = 30_000
 
 
 def as_markdown(answer: Answer, command: Sequence[str], by_peak: Sequence[str], mask: Mask) -> str:
-    return "\n\n".join(filter(None, _blocks(answer, command, by_peak, mask))) + "\n"
+    return printable("\n\n".join(filter(None, _blocks(answer, command, by_peak, mask)))) + "\n"
 
 
 def _blocks(
     answer: Answer, command: Sequence[str], by_peak: Sequence[str], mask: Mask
 ) -> Iterator[str]:
     target = answer.request.target
-    yield f"### {_code(words.subject(answer))}, {answer.package} {words.searched(answer)}"
+    subject = mask.identifier(words.subject(answer))
+    yield f"### {_code(subject)}, {answer.package} {words.searched(answer)}"
     yield f"**{words.headline(answer)}**"
     for group in words.facts(answer):
         yield "\n".join(f"- {label}: {text}" if label else f"  - {text}" for label, text in group)
@@ -43,9 +44,9 @@ def _blocks(
     )
     yield from words.notes(answer)
     if hint := peak_change(answer):
-        yield f"{hint} {_code(shlex.join(mask.words(by_peak)))}"
+        yield f"{hint} {_code(_command(by_peak, mask))}"
     yield f"Measured with torchleak {version('torchleak')} on {_code(operating_system())}:"
-    yield _fenced(shlex.join(mask.words(command)), "sh")
+    yield _fenced(_command(command, mask), "sh")
     if 0 < len(target.source) <= _LONGEST_SOURCE:
         yield "<details><summary>The workload</summary>"
         yield _fenced(mask.code(target.source), "python")
@@ -75,15 +76,19 @@ def _table(answer: Answer) -> Iterator[str]:
         yield f"| {' | '.join(map(str, cells))} |"
 
 
+def _command(command: Sequence[str], mask: Mask) -> str:
+    return shlex.join(map(mask.homes, mask.words(command)))
+
+
 def _code(text: str) -> str:
-    line = printable(" ".join(text.split()))
+    line = " ".join(text.split())
     ticks = _backticks(line, 1)
     return f"`{line}`" if len(ticks) == 1 and line else f"{ticks} {line} {ticks}"
 
 
 def _fenced(text: str, language: str) -> str:
     fence = _backticks(text, 3)
-    body = printable(text.replace("\r\n", "\n").strip("\n"))
+    body = text.replace("\r\n", "\n").strip("\n")
     return f"{fence}{language}\n{body}\n{fence}"
 
 

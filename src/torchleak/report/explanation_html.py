@@ -8,7 +8,7 @@ from torchleak.measuring.reading import Result
 from torchleak.protocol.findings import Frame
 from torchleak.report import explanation as wording
 from torchleak.report.finding import figure, heading
-from torchleak.report.pages import page_template
+from torchleak.report.pages import render_template
 from torchleak.support.masking import Mask
 from torchleak.support.units import format_bytes
 from torchleak.verdict.judge import BYTE_COUNTERS, COUNTERS
@@ -45,7 +45,9 @@ class Flame:
 
 def render_page(result: Result, explanation: Explanation, mask: Mask) -> str:
     flame = _flame(explanation.stacks)
-    return page_template("explanation.html.j2", mask).render(
+    return render_template(
+        "explanation.html.j2",
+        mask,
         record=result.record,
         heading=heading(result.record),
         figure=figure(result.record),
@@ -54,7 +56,6 @@ def render_page(result: Result, explanation: Explanation, mask: Mask) -> str:
         flame=flame,
         narrowest=flame.size * _NARROWEST_BAR,
         wording=wording,
-        mask=mask,
         format_bytes=format_bytes,
     )
 

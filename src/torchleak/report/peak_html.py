@@ -8,7 +8,7 @@ from torchleak.peak.largest import Search
 from torchleak.peak.model import Peak
 from torchleak.protocol.peak import CATEGORIES, Point
 from torchleak.report import peak as wording
-from torchleak.report.pages import page_template
+from torchleak.report.pages import render_template
 from torchleak.support.masking import Mask
 from torchleak.support.units import format_bytes
 
@@ -28,13 +28,14 @@ class Chart:
 
 def render_page(peak: Peak, search: Search | None, mask: Mask) -> str:
     timeline = peak.profile.timeline if peak.profile else ()
-    return page_template("peak.html.j2", mask).render(
+    return render_template(
+        "peak.html.j2",
+        mask,
         peak=peak,
         search=search,
         chart=_chart(timeline) if len(timeline) > 1 else None,
         advice=advise(peak),
         wording=wording,
-        mask=mask,
         format_bytes=format_bytes,
     )
 

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from torchleak.records.model import Record
 from torchleak.report.finding import figure, heading, process_name
-from torchleak.report.pages import page_template
+from torchleak.report.pages import render_template
 from torchleak.report.watching import format_duration, time_left
+from torchleak.support.masking import Mask
 from torchleak.support.units import MIB, format_bytes
 from torchleak.verdict.judge import BYTE_COUNTERS, COUNTERS
 from torchleak.watch.job import ProcessState, State
@@ -33,7 +34,9 @@ class _Curve:
 
 def render_page(record: Record, state: State) -> str:
     """`record` is the state's, masked. No other text of the user's is shown."""
-    return page_template("watching.html.j2").render(
+    return render_template(
+        "watching.html.j2",
+        Mask(),
         record=record,
         heading=heading(record),
         figure=figure(record),

@@ -23,6 +23,7 @@ from torchleak.site.asv_pages import asv_link
 from torchleak.site.names import is_web_link, slug
 from torchleak.site.plots import Gallery
 from torchleak.site.reproduce import recipes
+from torchleak.support.masking import Mask
 from torchleak.support.text import printable
 from torchleak.support.units import format_bytes
 from torchleak.targets.catalogue import IMPORT_TORCH
@@ -37,7 +38,7 @@ def write_pages(history: History, site: Path, gallery: Gallery) -> None:
     machines = history.machines or [_NO_RESULTS]
     homes = {machine: f"machines/{slug(machine.name)}/" for machine in machines[1:]}
     homes[machines[0]] = ""
-    templates = _templates()
+    templates = _templates(Mask(files={target.path: target.source for target in history.targets}))
 
     def write(machine: Machine, page: str, template: str, **values: Any) -> None:
         path = site / homes[machine] / page
@@ -53,7 +54,7 @@ def write_pages(history: History, site: Path, gallery: Gallery) -> None:
             **values,
         )
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
+        path.write_text(printable(text), encoding="utf-8")
 
     for machine in machines:
         write(machine, "index.html", "front.html")
@@ -76,7 +77,8 @@ def _page_of(target: Target) -> str:
     return f"scenarios/{slug(target.name)}.html"
 
 
-def _templates() -> jinja2.Environment:
+def _templates(mask: Mask) -> jinja2.Environment:
+    masked = cache(mask.identifier)
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_HERE / "templates"),
         autoescape=True,
@@ -84,7 +86,7 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
         auto_reload=False,
-        finalize=lambda value: printable(value) if type(value) is str else value,
+        finalize=lambda value: masked(value) if type(value) is str else value,
     )
     templates.globals.update(
         wording=wording,
@@ -119,13 +121,14 @@ def _upstream_links(upstream: Mapping[str, Any]) -> list[str]:
 
 
 def _breakable(name: str) -> Markup:
-    return Markup("_<wbr>").join(printable(name).split("_"))
+    return Markup("_<wbr>").join(name.split("_"))
 
 
 @cache
 def _highlighted(source: str) -> Markup:
     """Pygments escapes the text."""
-    return Markup(pygments.highlight(printable(source), PythonLexer(), HtmlFormatter(nowrap=True)))
+    masked = Mask(source=source).code(source)
+    return Markup(pygments.highlight(masked, PythonLexer(), HtmlFormatter(nowrap=True)))
 
 
 def _write_static(folder: Path) -> None:

@@ -1,165 +1,207 @@
-"""Takes credentials and home folders out of what is stored, or is made to be shared."""
+"""Takes secrets and home folders out of what is printed, stored or made to be shared."""
 
+import ast
+import copy
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import textwrap
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
+
+from torchleak.support.secrets.echoes import Echoes
+from torchleak.support.secrets.in_python import PythonReader, tokens
+from torchleak.support.secrets.in_text import secrets_in_text, unescaped
+from torchleak.support.secrets.names import Label, Secret, label_of, looks_random, secret_in
 
 MASKED = "<masked>"
 
-_STEMS = "token|secret|pass|pwd|key|auth|credential|cookie|sig"
-_NAME = rf"(?<![\w.-])(?=[\w.-]{{0,64}}?(?:{_STEMS}))(?P<name>[\w.-]{{1,80}})"
-# Matched against a name's words, in lower case and joined by underscores.
-_CREDENTIAL = re.compile(
-    r"(token|secret|passw(or)?d|passphrase|credentials?|authorization|cookie"
-    r"|(api|access|secret|private|account|auth|licen[cs]e|wandb)_?key)(_id|_value|_?\d+)?$"
-    r"|(^|_)(pass|pwd|auth)$"
-)
-_ORDINARY = re.compile(
-    r"(^|_)(bos|eos|pad|unk|sep|cls|mask|start|end|stop|next|last|first|special|image|per|max|min"
-    r"|num|forward|backward|single|second)_(token|pass)(_id|_value|_?\d+)?$|token_id$"
-)
-# These name dictionary keys as often as credentials, so the value decides.
-_AMBIGUOUS = re.compile(r"(^|_)(key|sig|signature)$")
-_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=%-]{12,}")
-
-_SCHEME = r"(?:(?:Bearer|Basic|token) +)?"
-_QUOTED = (
-    rf"""[bruf]{{0,2}}(?P<quote>["']){_SCHEME}(?P<value>(?:\\.|(?!(?P=quote))[^\\\n]){{1,4096}})"""
-)
-_IN_CODE = (
-    # token = "x", "token": "x", token: str = "x" and environ["TOKEN"] = "x"
-    rf"""{_NAME}(?=["']?\]?(?:: *\w[\w\[\]| ]{{0,30}})? *(?::|==?) *{_QUOTED})""",
-    # getenv("TOKEN", "x"), ["--token", "x"] and add_argument("--token", default="x")
-    rf"""(?<=["'])(?=--|(?-i:[A-Z_]+["'])){_NAME}"""
-    rf"""(?=["'],\s*(?:[^()]{{0,200}}?default *= *)?{_QUOTED})""",
-)
-_IN_TEXT = (
-    rf"""{_NAME}(?=(?:=|: +){_SCHEME}(?P<value>[^\s"'&;]{{1,4096}}))""",
-    rf"""(?=--){_NAME}(?= +["']?(?P<value>(?!--)[^\s"']{{1,4096}}))""",
-)
-_UNNAMED = {
-    "a login in a URL": r"(?<=://)(?!git@)(?P<value>[^\s/@:]*:(?!\d+/)[^\s/]+|[^\s/@]+)@",
-    "an authorization header": r"\bBearer +(?P<value>[\w.~+/=-]{12,})",
-    "a private key": r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----(?P<value>.+?)(?=-----END|\Z)",
-    "an access token": r"(?<![\w-])(?P<value>(?:hf|gh[pousr]|npm)_[A-Za-z0-9]{20,}"
-    r"|(?:github_pat_|glpat-|pypi-Ag|wandb_v1_|xox[abeprs]-|AIza|[sr]k_live_)[\w-]{16,}"
-    r"|sk-[\w-]{20,}|(?:AKIA|ASIA)[A-Z0-9]{16}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)",
-}
-_STRING_OR_COMMENT = re.compile(
-    r"""(?s:\"\"\".*?\"\"\"|'''.*?''')|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|#.*"""
-)
-_NO_SECRET = re.compile(r"true|false|none|null|<masked>.*|--.*|\$?\{[^{}]*\}|%s", re.IGNORECASE)
 _HOME = r"""[/\\](?:home|Users)[/\\]+[^/\\\s'"`:,;()<>\[\]]+"""
-# Anything shorter, looked for everywhere, would match ordinary words and figures.
-_SHORTEST_ECHO = 4
+_BETWEEN_PARTS = re.compile(r"""["']{1,3}[\s+\\]*[bruf]{0,2}["']{1,3}""")
+_MOST_NAMES_IN_A_NOTE = 20
+# JSON fields that callers compare or open: our own words, versions, names and paths. A password
+# that happens to be `heap` or `train` must not change them.
+_IDENTIFIERS = re.compile(
+    r"verdict|outcome|standing|tested|inferred|kind|role|metric|counter|category|phase|dtype|size"
+    r"|device|step_source|mistake|origin|build|torch|python|numpy|packages?|releases|pin|date"
+    r"|scenario|variant|machine|name|function|modules?|file|path|cache|results|site"
+)
+_ERRORS = ("reason", "error", "raised")
 
 
 class Mask:
-    """Knows a program's secrets from its arguments, its source and the environment.
+    """Knows a program's secrets from its arguments, its source, its files and the environment.
 
     So it also finds them where they stand alone, as in the text of an error.
     """
 
-    def __init__(self, arguments: Sequence[str] = (), source: str = "") -> None:
-        self._hidden: dict[str, str] = {}
-        self._echoes: list[tuple[str, str]] = []
+    def __init__(
+        self,
+        arguments: Sequence[str] = (),
+        source: str = "",
+        files: Mapping[Path, str] | None = None,
+    ) -> None:
+        self._echoes = Echoes()
         self._found: dict[str, None] = {}
-        variables = os.environ.items()  # PWD, for one, names a folder and no password
-        self.words([f"{name}={value}" for name, value in variables if not os.path.exists(value)])
-        self.words(arguments)
-        self.code(source)
-        self._found.clear()
-        echoes = {
-            form: what
-            for secret, what in self._hidden.items()
-            for part in (secret, secret.partition(":")[2])  # a login's password
-            for form in (part, unquote(part), repr(part)[1:-1])
-            if len(form) >= _SHORTEST_ECHO
-        }
-        self._echoes = sorted(echoes.items(), key=lambda echo: -len(echo[0]))
-
-    def words(self, words: Sequence[str]) -> list[str]:
-        """A command line. A value is hidden whole, whatever spaces and quotes it holds."""
-        masked = []
-        for before, word in zip(["", *words], words, strict=False):
-            name, _, value = word.partition("=")
-            if before.startswith("-") and _is_credential(before, word):
-                masked.append(self._hide(word, before))
-            elif _is_credential(name, value):
-                masked.append(f"{name}={self._hide(value, name)}")
+        for name, value in os.environ.items():
+            if not (os.path.isabs(value) and os.path.exists(value)):
+                label = _variable_label(name, value)
+                self._learn(value, _in_value(value, label), is_guess=not label)
+        for word, secrets in _in_words(arguments):
+            self._learn(word, secrets)
+        self._learn_code(source)
+        for path, text in (files or {}).items():
+            if path.suffix == ".py":
+                self._learn_code(text)
             else:
-                masked.append(self.text(word))
-        return masked
+                self._learn(text, _in_text(text), is_guess=True)
+
+    def secrets(self, text: str) -> str:
+        """Leaves home folders, for text whose paths must still work."""
+        found = _in_text(text)
+        self._learn(text, found, is_guess=True)
+        return self._without(text, [*found, *self._echoes.find(text)])
 
     def text(self, text: str) -> str:
-        return self._anywhere(self._named(text, (*_IN_CODE, *_IN_TEXT)))
+        return self.homes(self.secrets(text))
 
-    def data(self, value: Any) -> Any:
-        """Every text in a value that is about to become JSON."""
-        if isinstance(value, Mapping):
-            return {key: self.data(item) for key, item in value.items()}
-        if isinstance(value, (list, tuple)):
-            return [self.data(item) for item in value]
-        return self.text(value) if isinstance(value, str) else value
+    def identifier(self, text: str) -> str:
+        """A name, a path or a link. It loses only what cannot be there by chance."""
+        echoes = _merged(self._echoes.find(text))
+        sure = (echo for echo in echoes if looks_random(text[echo.start : echo.end]))
+        return self._without(text, [*_in_text(text), *sure])
 
     def code(self, source: str) -> str:
-        """In Python only a string or a comment holds a secret: `token=args.token` stays."""
-        source = self._named(source, _IN_CODE)
-        return self._anywhere(_STRING_OR_COMMENT.sub(lambda part: self.text(part[0]), source))
+        """In Python only a literal or a comment holds a secret: `token=args.token` stays."""
+        return self.homes(self._code(source))
+
+    def words(self, words: Sequence[str]) -> list[str]:
+        """A command line, with its paths. A value is hidden whole, whatever it holds."""
+        return [
+            self._without(word, [*found, *self._echoes.find(word)])
+            for word, found in _in_words(words)
+        ]
+
+    def data(self, value: Any, field: str = "") -> Any:
+        """A value that is about to become JSON. Keys stay, and so do paths outside errors."""
+        if isinstance(value, Mapping):
+            is_table = field in ("tested", "inferred", "packages")
+            return {k: self.data(v, field if is_table else str(k)) for k, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.data(item, field) for item in value]
+        if not isinstance(value, str):
+            return value
+        if _IDENTIFIERS.fullmatch(field):
+            return self.identifier(value)
+        if field == "source":
+            return self._code(value)
+        return self.text(value) if field in _ERRORS else self.secrets(value)
+
+    def homes(self, text: str) -> str:
+        home = os.path.expanduser("~").rstrip("/")
+        own = rf"(?<![\w.]){re.escape(home)}(?![\w-])|" if os.path.isabs(home) else ""
+        text, count = re.subn(own + _HOME, "<home>", text)
+        if count:
+            self._found["a home folder"] = None
+        return text
 
     def take_note(self) -> str:
         """A sentence on what was masked since the last call; empty if nothing was."""
-        found, self._found = self._found, {}
-        return f"Masked: {', '.join(found)}." if found else ""
+        found, self._found = list(self._found), {}
+        more = " and more" * (len(found) > _MOST_NAMES_IN_A_NOTE)
+        names = ", ".join(found[:_MOST_NAMES_IN_A_NOTE])
+        return f"Masked: {names}{more}." if found else ""
 
-    def _named(self, text: str, patterns: Iterable[str]) -> str:
-        for pattern in patterns:
-            matches = re.finditer(pattern, text, re.IGNORECASE)
-            secrets = ((m, m["name"]) for m in matches if _is_credential(m["name"], m["value"]))
-            text = self._without(text, secrets)
-        return text
+    def with_own_note(self) -> "Mask":
+        """Knows the same secrets, and adds nothing to this one's note."""
+        twin = copy.copy(self)
+        twin._found = {}
+        return twin
 
-    def _without(self, text: str, secrets: Iterable[tuple[re.Match[str], str]]) -> str:
+    def _code(self, source: str) -> str:
+        found = [*PythonReader(source).secrets(), *_in_text_of_code(source)]
+        # A password such as `admin` may also be the name of a variable.
+        names = {(t.start, t.end) for t in tokens(source) if t.kind == "word" and t.text.isalpha()}
+        echoes = (echo for echo in self._echoes.find(source) if echo[:2] not in names)
+        return self._without(source, [*found, *echoes])
+
+    def _learn_code(self, source: str) -> None:
+        self._learn(source, PythonReader(source).secrets())
+        self._learn(source, _in_text_of_code(source), is_guess=True)
+
+    def _learn(self, text: str, secrets: Iterable[Secret], *, is_guess: bool = False) -> None:
+        """A guess that is a short word or number is more likely prose or data than a secret."""
+        runs: list[list[Secret]] = []
+        for secret in _merged(secrets):
+            if runs and _BETWEEN_PARTS.fullmatch(text, runs[-1][-1].end, secret.start):
+                runs[-1].append(secret)
+            else:
+                runs.append([secret])
+        for run in runs:
+            parts = [text[part.start : part.end] for part in run]
+            for value in (*parts, "".join(parts)):
+                is_word = value.isalpha() and "passw" not in run[0].what.lower()
+                if not (is_guess and len(value) < 12 and (is_word or value.isdigit())):
+                    self._echoes.add(value, run[0].what)
+
+    def _without(self, text: str, secrets: Iterable[Secret]) -> str:
         parts, end = [], 0
-        for match, what in secrets:
-            if match.start() >= end:
-                parts += [text[end : match.start("value")], self._hide(match["value"], what)]
-                end = match.end("value")
+        for secret in _merged(secrets):
+            parts += [text[end : secret.start], MASKED]
+            self._found[secret.what], end = None, secret.end
         return "".join([*parts, text[end:]])
 
-    def _anywhere(self, text: str) -> str:
-        for what, pattern in _UNNAMED.items():
-            matches = re.finditer(pattern, text)
-            secrets = ((m, what) for m in matches if not _NO_SECRET.fullmatch(m["value"]))
-            text = self._without(text, secrets)
-        for secret, what in self._echoes:
-            # A short one only as a word of its own, or `pass` would eat into `passed`.
-            edges = (r"(?<![^\W_])", r"(?![^\W_])") if len(secret) < 8 else ("", "")
-            text = self._replace(re.escape(secret).join(edges), MASKED, text, what)
-        if len((home := Path.home()).parts) > 1:
-            own = rf"(?<![\w.]){re.escape(str(home))}(?![\w-])"
-            text = self._replace(own, "<home>", text, "a home folder")
-        return self._replace(_HOME, "<home>", text, "a home folder")
 
-    def _replace(self, pattern: str, label: str, text: str, what: str) -> str:
-        text, count = re.subn(pattern, label, text)
-        if count:
-            self._found[what] = None
-        return text
-
-    def _hide(self, secret: str, what: str) -> str:
-        self._hidden[secret] = what
-        self._found[what] = None
-        return MASKED
+def _merged(secrets: Iterable[Secret]) -> list[Secret]:
+    merged: list[Secret] = []
+    for secret in sorted(secrets, key=lambda secret: secret.start):
+        if not merged or secret.start > merged[-1].end:
+            merged.append(secret)
+        elif secret.end > merged[-1].end:
+            merged[-1] = merged[-1]._replace(end=secret.end)
+    return merged
 
 
-def _is_credential(name: str, value: str) -> bool:
-    if not value or _NO_SECRET.fullmatch(value) or not re.fullmatch(r"\+*[\w.-]{1,80}", name):
-        return False
-    words = "_".join(re.findall(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z\d]+", name)).lower()
-    if _CREDENTIAL.search(words):
-        return not _ORDINARY.search(words)
-    return bool(_AMBIGUOUS.search(words) and _RANDOM.fullmatch(value))
+def _variable_label(name: str, value: str) -> Label | None:
+    """In the environment, a long `..._KEY` is no dictionary's."""
+    return Label(name, True) if name.endswith("_KEY") and len(value) >= 12 else label_of(name)
+
+
+def _in_value(word: str, label: Label | None, start: int = 0) -> list[Secret]:
+    return secret_in(word, start, len(word), label) or _in_text(word)
+
+
+def _in_words(words: Sequence[str]) -> Iterator[tuple[str, list[Secret]]]:
+    for before, word in zip(["", *words], words, strict=False):
+        name, equals, _ = word.partition("=")
+        if before.startswith("-") and (label := label_of(before)) and label.covers(word):
+            yield word, _in_value(word, label)
+        else:
+            yield word, _in_value(word, label_of(name) if equals else None, len(name) + 1)
+
+
+def _in_text(text: str) -> list[Secret]:
+    """An escape may stand for itself, or the text may hold JSON inside a string."""
+    forms = dict.fromkeys([text, unescaped(text)])
+    return [secret for form in forms for secret in secrets_in_text(form)]
+
+
+def _in_text_of_code(source: str) -> list[Secret]:
+    """In its strings and comments, and all over it if it is not Python after all."""
+    found: list[Secret] = []
+    for token in tokens(source):
+        if token.kind in ("string", "comment"):
+            inside = secrets_in_text(unescaped(token.text))
+            found += [Secret(token.start + s.start, token.start + s.end, s.what) for s in inside]
+    return found if _is_python(source) else [*found, *_in_text(source)]
+
+
+def _is_python(source: str) -> bool:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            ast.parse(textwrap.dedent(source))
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            return False
+    return True

@@ -1,0 +1,112 @@
+"""Which names promise a secret, and which values can be one."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+STEMS = "token|secret|pass|pw|key|auth|cred|cookie|sig|hook|salt|bearer|jwt|_pat"
+"""Every telling name holds one of these."""
+LONGEST_NAME = 100
+
+_STEM = re.compile(STEMS, re.IGNORECASE)
+_NAME = re.compile(rf"\+*[\w.-]{{1,{LONGEST_NAME}}}")
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_ISSUER = (
+    "api|access|secret|private|account|auth|licen[cs]e|master|signing|encryption|ssh|app|client"
+    "|service|subscription|deploy|admin|bot|refresh|bearer|hf|hub|huggingface|wandb|openai"
+    "|anthropic|aws|azure|github|gh|gitlab|slack|stripe|kaggle|comet|neptune"
+)
+# These four are matched against a name's words, in lower case and joined by underscores.
+_CREDENTIAL = re.compile(
+    r"(secrets?|passw(or)?ds?|passphrase|passcode|credentials?|authorization|cookies?|webhooks?"
+    rf"|({_ISSUER})_?(keys?|tokens?))(_|$)"
+    r"|(token|(^|_)(pass|pwd?|o?auth|creds|bearer|jwt)|(github|gh|gitlab)_pat)"
+    r"(_(value|str|string|prod|production|dev|test|staging|read|write|old|new|backup))?$"
+)
+_ABOUT_A_CREDENTIAL = re.compile(
+    r"_(file|filename|path|dir|sock|name|type|len|length|size|count|env|var|prompt|field|method"
+    r"|mode|format|pattern|timeout|expiry|limit|required|enabled|endpoint|host|port|helper)$"
+)
+_OF_A_MODEL = re.compile(
+    r"(^|_)(bos|eos|eot|pad|padding|unk|sep|cls|class|mask|blank|start|end|stop|next|last|first"
+    r"|prev|current|new|special|image|video|audio|placeholder|delimiter|input|output|target|per"
+    r"|max|min|num|n|forward|backward|single|second|one|two|low|high|band)_(token|pass)$"
+)
+_DOUBTFUL = re.compile(
+    r"(^|_)(keys?|tokens?|o?auth|pass|pwd?|sig|signature|hooks?|salt|bearer|jwt|pat)(_|$)"
+)
+_PLACEHOLDER = re.compile(r"\$?\{[^{}]*\}|\$[A-Z_][A-Z_\d]*\b|%(?:\(\w+\))?[sr]")
+_NO_SECRET = re.compile(
+    r"(?i:true|false|none|null|yes|no|on|off|bearer|basic|token)|<masked>.*|--.*"
+    r"|\d{1,3}|\d+(\.\d+)+[a-z]{0,2}|\W{1,2}|\*+|\.\.\."
+    r"|<[|/]?[a-z_]+\|?>|\[[A-Z]+\]"  # a vocabulary's special tokens
+    r"|(~|\.\.?|/home|/Users)/\S*|/[\w./-]*\.[a-z]{2,4}",  # where a secret is kept
+    re.DOTALL,
+)
+_RUN = re.compile(r"[A-Za-z\d]{8,}")
+_WORDLIKE = re.compile(
+    r"([A-Za-z]{1,23}|[a-z]{0,15}([A-Z]{1,5}[a-z]{2,15})+[A-Z]{0,5})(\d{1,4}[A-Za-z]{0,2})?"
+)
+_SCHEME = re.compile(r"\s*(?:(?:Bearer|Basic|[Tt]oken) +)?")
+
+
+class Label(NamedTuple):
+    """A telling name."""
+
+    name: str
+    is_sure: bool
+    """False for `key` and the like, which name ordinary things too, so the value decides."""
+
+    @property
+    def doubted(self) -> "Label":
+        return Label(self.name, False)
+
+    @property
+    def is_everyday(self) -> bool:
+        """Whether sentences and models use the word too."""
+        return self.name.rpartition(".")[2].lower() in ("token", "pass", "auth", "credentials")
+
+    def covers(self, value: str) -> bool:
+        if not value or _NO_SECRET.fullmatch(value):
+            return False
+        rest, placeholders = _PLACEHOLDER.subn("", value)
+        if placeholders and not any(map(str.isalnum, rest)):
+            return False
+        if self.name.upper() == "PWD" and value.startswith("/"):
+            return False
+        return self.is_sure or looks_random(value)
+
+
+class Secret(NamedTuple):
+    start: int
+    end: int
+    what: str
+    """Its name, or its kind, for the note on what was masked."""
+
+
+def label_of(name: str) -> Label | None:
+    return _label_of(name) if _NAME.fullmatch(name) and _STEM.search(name) else None
+
+
+@lru_cache(maxsize=4096)
+def _label_of(name: str) -> Label | None:
+    words = "_".join(_WORD.findall(name)).lower()
+    if _CREDENTIAL.search(words):
+        return Label(name, not (_ABOUT_A_CREDENTIAL.search(words) or _OF_A_MODEL.search(words)))
+    return Label(name, False) if _DOUBTFUL.search(words) else None
+
+
+def looks_random(value: str) -> bool:
+    """Unlike `val_loss` or `layer1.conv2d.weight`, it is not made of words."""
+    if len(value) < 12 or len(value.split(maxsplit=1)) > 1:
+        return False
+    return any(not _WORDLIKE.fullmatch(run) for run in _RUN.findall(value))
+
+
+def secret_in(text: str, start: int, end: int, label: Label | None) -> list[Secret]:
+    """That stretch, less blanks and a leading `Bearer`, if the label makes a secret of it."""
+    if not label or not (scheme := _SCHEME.match(text, start, end)):
+        return []
+    start = scheme.end()
+    value = text[start:end].rstrip()
+    return [Secret(start, start + len(value), label.name)] if label.covers(value) else []
