@@ -167,7 +167,7 @@ def test_a_caught_error_does_not_fit_and_another_error_is_no_answer(peak):
 
 def test_a_real_gpu_is_held_to_the_capacity(measurer):
     """On nullcuda, with the task that a real device is given."""
-    job = PeakSupervisor(request_for("import torch; torch.empty(1 << 29, device='cuda')"))
+    job = PeakSupervisor(request_for("import torch; torch.empty(1 << 29, device='cuda')"), "cuda")
     measurer.run(FindPeak("cuda", GIB), job, preloads=PRELOADS)
     refusal = job.last(Profile).refusal
     assert (refusal.requested, refusal.free) == (2 * GIB, GIB)
@@ -184,7 +184,7 @@ def test_mps_gives_totals(measurer):
         for level[0] in (300, 900, 200):
             model(0)
     """
-    job = PeakSupervisor(request_for(source, device="cpu"))
+    job = PeakSupervisor(request_for(source, device="cpu"), "mps")
     measurer.run(FindPeak("mps"), job, preloads=PRELOADS)
     profile = job.last(Profile)
     assert (profile.peak.allocated, profile.reserved, profile.doubts) == (900, 1800, ("sampled",))

@@ -195,6 +195,13 @@ def test_variables_and_limits_are_those_of_a_plain_run(program, check, monkeypat
     assert "(None, '0', '3', '3', '3'," in check(*SCRIPT, "--threads=3")["reason"]
 
 
+def test_a_scenario_keeps_one_thread_and_says_so(program, check):
+    program("import os\ndef step(): assert os.environ['OMP_NUM_THREADS'] == '1'")
+    answer = check(*SCRIPT, "--device=auto", OMP_NUM_THREADS="8")
+    assert (answer["verdict"], answer["device"]) == ("clean", "cpu")
+    assert "OMP_NUM_THREADS is 1 while measuring, not your 8" in answer["stderr"]
+
+
 @pytest.mark.parametrize(("driver", "build"), [(True, "full"), (False, "lean")])
 def test_a_release_can_use_the_machines_driver(tmp_path, monkeypatch, driver, build):
     monkeypatch.setenv("TORCHLEAK_CACHE", str(tmp_path))

@@ -80,7 +80,8 @@ def look_at(point: Point | None, request: Request, measurer: Measurer) -> tuple[
     measurer.run(LookAt(point, "cpu" if request.device == "auto" else request.device), job)
     reports = {pid: message for pid, message in job.messages if isinstance(message, Alive)}
     if not reports:
-        raise NotReached(_why_not_reached(point, job), job.output)
+        reason = ". ".join([_why_not_reached(point, job), *notes_on_device(job)])
+        raise NotReached(reason, job.output)
     pid = max(reports, key=lambda pid: sum(each.size for each in reports[pid].holdings))
     alive, environment = reports[pid], job.last(Environment)
     inventory = Inventory(
