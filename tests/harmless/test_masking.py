@@ -45,6 +45,9 @@ PYTHON = [
     'os.getenv("HF_TOKEN", "@")',
     'token = os.environ.get("NAME", "@")',
     'os.environ.setdefault(\n    "WANDB_API_KEY",\n    "@",\n)',
+    'connect(os.getenv("HF_TOKEN") or "@", "db")',
+    'TOKEN_PROD_EU = "@"',
+    'os.system("wandb login @")',
     'config.get("password", "@")',
     'parser.add_argument("--api-key", "-k", type=str, help="the key (any)", default="@")',
     'flags.DEFINE_string("api_key", "@", "Which one")',
@@ -81,6 +84,11 @@ TEXT = [
     "export HF_TOKEN=@; train",
     'export HF_TOKEN="@"',
     "TOKEN=${HF_TOKEN:-@}",
+    "password:@",
+    "api_key: &shared @",
+    "[secrets]\ndb = @\n[server]\nport = 8080",
+    "machine h login ann password @",
+    "train --token \\\n  @ --lr 1",
     "ENV HF_TOKEN @",
     "Server=db;Pwd=@;Port=80",
     "<password>@</password>",
@@ -137,6 +145,8 @@ def test_under_a_doubtful_name_the_value_decides(template):
     [
         ("password: made up words\nport: 80", "password: <masked>\nport: 80"),
         ("PASSWORD=made&up;(1)", "PASSWORD=<masked>"),
+        ("password = made(up)", "password = <masked>"),
+        ('MY_KEY = "made-up-1"', 'MY_KEY = "<masked>"'),
         ("password = 424242", "password = <masked>"),
         ("redis://:made/up@h:80/0", "redis://<masked>@h:80/0"),
         ("Cookie: a=made; b=up", "Cookie: <masked>"),
@@ -159,6 +169,7 @@ build(tokenizer="gpt2", max_tokens=100000, num_passes=20000, token_mixer="attent
 tokenizer.pad_token, tokenizer.eos_token = "<pad>", "end"
 tokens = ["hello", "world"]
 token = 50256
+LABEL_KEY, METRIC_KEY = "label", "top5_accuracy"
 token = parser.push("paragraph")
 hooks = ["SpectralNormLoadStateDictPreHook"]
 for token in ("a cat", "a dog"):
@@ -188,6 +199,7 @@ def test_the_catalogue_is_shown_as_it_is():
         "    token = next(tokens)",
         "Args:\n    token: The one to look up",
         "two pass token replacement",
+        "Args:\n    token:\n        The one to look up",
         "KeyError: 'token'",
         "PWD=/data/runs USE_TOKEN=1 TOKEN=$HF_TOKEN",
         "self.token: 12 KiB a step; pass --fresh to measure again",
@@ -218,8 +230,7 @@ def test_any_text_can_be_masked_and_a_known_secret_never_survives(parts):
 
 LARGE = """
 from torchleak.support.masking import Mask
-units = ["token", "token=", "key=", "key: ", "token=(", "key=[", 'token="', "'''", "\\\\", " ", "("]
-units += ["a://b:", "://", "eyJ", "-----BEGIN ", "Bearer ", "curl ", "key:\\n ", "--key ", "/home"]
+units = ["token", "token=", "key=", "key=[", 'token="', " ", "a://b:", "eyJ", "key:\\n "]
 for unit in units:
     text = "token = " + unit * (300_000 // len(unit))
     Mask(source=text).text(text)

@@ -126,7 +126,7 @@ class PythonReader:
         elif re.fullmatch(r"-\w", token.text):
             label = None
         found = secret_in(self._text, token.start, token.end, label)
-        if own and after.sign == "," and not found:
+        if own and after.sign in (",", ")") and not found:
             scope.subject = own
         return found
 
@@ -165,6 +165,8 @@ class PythonReader:
             outer = self._scopes[-1]
             if not scope.callee and after.sign in ("=", ":"):
                 outer.target = scope.target or outer.target
+            elif after.text == "or" and _BY_NAME.fullmatch(scope.callee):
+                outer.value = _surest(scope.subject, outer.value)  # getenv("TOKEN") or ...
         elif sign == "," and scope.bracket:
             scope.value = _named_by(before, scope) or scope.inherited
             scope.items, scope.length, scope.is_condition = scope.items + 1, 0, False

@@ -17,6 +17,7 @@ _SHAPES = {
     "a login in a URL": r"""://(?!git@)(?P<value>[^\s/@:"]*:(?!\d+/)[^\s/"]+|[^\s/@"']+"""
     r"""|[^\s/@:"']*:(?!\d+/)[^\s@"']{1,128})@""",
     "a login for curl": r"""\bcurl [^\n]{0,200}?(?:-u|--user) +["']?(?P<value>[^\s"']+)""",
+    "a login": r"""(?:\bwandb login|\blogin [^\s"']{1,100}\s+password) +(?P<value>[^\s"']+)""",
     "a webhook": r"(?:hooks\.(?:slack|zapier)\.com/\w+/|discord(?:app)?\.com/api/webhooks/"
     r"|\.office\.com/webhook\w*/|api\.telegram\.org/bot|hc-ping\.com/)(?P<value>[\w/:@-]{8,})",
     "an authorization header": r"\bBearer +(?P<value>[\w.~+/=-]{12,})",
@@ -29,11 +30,12 @@ _NAMED = re.compile(
     rf"""(?<![\w.-])(?=[\w.-]{{0,64}}?(?i:{STEMS}))(?P<name>[\w.-]{{1,{LONGEST_NAME}}})(?:
         (?P<paired>["']?,?\s{{1,40}}["']?value["']?:)  # name: TOKEN, then value: ...
         |(?:[ ]?["']\]?)?(?::[ ]\w[\w\[\]|]{{0,30}}(?=[ ]=[ ]))?[ \t]{{0,40}}
-            (?P<sign>[:?]?=(?!=)|:-|:(?=[\s"'\[{{])|(?<=["']):)
+            (?P<sign>[:?]?=(?!=)|:-|:(?=[\s"'\[{{])|(?<=["']):|(?<=(?i:word)):(?!:))
         |(?P<tag>>)(?=[^<>\n]{{1,200}}</)
         |(?P<comma>["'],)(?=[ ]?["'])
         |(?:[ ]is)?(?=[ ])
-    )[ \t]*""",
+    )[ \t]*(?:\\\r?\n[ \t]*|(?<=:[ ])&\w{1, 80}[ ])?  # a continued line, or YAML's anchor
+    """,
     re.VERBOSE,
 )
 _WORD = re.compile(r"""(?:(?:Bearer|Basic|token) +)?[^\s"'&;]*""")
@@ -44,6 +46,8 @@ _CODE = re.compile(r"[A-Za-z_][\w.]*[(\[](?:.*[)\]]|\s*$)|(?:self|args|cfg|confi
 _BARE_LIST = re.compile(r"""\[[^\]\["'\n]{1,4096}\]""")
 _BLOCK_START = re.compile(r"(?:[|>][+-]?)?[ \t\r]*\n")
 _BLOCK_LINE = re.compile(r"""([ \t]*)(- )?(?:[\w.-]+:(?: +|$))?["']?([^\n]*)\n?""", re.MULTILINE)
+_SECTION = re.compile(r"(?m)^\[(?P<name>(?i:secret|password|credential)s)\]\s(?P<body>[^\[]*)")
+_SETTING = re.compile(r"""(?m)^[\w.-]+ *= *["']?(?P<value>[^\n"']*)""")
 _ESCAPE = re.compile(r"""\\[\\n"']""")
 # Each is as long as its escape, so that positions hold.
 _UNESCAPED = {"\\n": " \n", '\\"': ' "', "\\'": " '", "\\\\": "\\\\"}
@@ -60,16 +64,19 @@ def secrets_in_text(text: str) -> Iterator[Secret]:
     for what, pattern in _SHAPES.items():
         for match in re.finditer(pattern, text):
             yield from secret_in(text, *match.span("value"), Label(what, True))
+    for section in _SECTION.finditer(text):
+        for setting in _SETTING.finditer(text, *section.span("body")):
+            yield from secret_in(text, *setting.span("value"), label_of(section["name"]))
     python, done = PythonReader(text), 0
     for match in _NAMED.finditer(text):
         if match.start() < done or not (label := _label(match)):
             continue
         start = match.end()
-        if _is_python(match):
+        indent = _indent(match)
+        if _is_python(match, is_setting=indent == 0 and not label.is_everyday):
             found = list(python.secrets(start, label)) if start >= python.position else []
             yield from found or _bare_list(text, start, label)
             continue
-        indent = _indent(match)
         if indent is not None and (block := _BLOCK_START.match(text, start)):
             found, done = _block(text, block.end(), indent, label)
         elif found := _bare_value(match, label, indent):
@@ -87,13 +94,16 @@ def _label(match: re.Match[str]) -> Label | None:
     return label if before.endswith(("ENV ", "setenv ")) else label.doubted
 
 
-def _is_python(match: re.Match[str]) -> bool:
+def _is_python(match: re.Match[str], *, is_setting: bool) -> bool:
     text, start = match.string, match.end()
+    line = text[start : start + _JUDGED].partition("\n")[0]
+    if is_setting and re.fullmatch(r"""[^\s"'\[{]+[^\s"'(\[]\s*""", line):
+        return False  # a password may hold parentheses
     if _LITERAL.match(text, start):
         # In `print("token: ", x)`, the quote closes a string.
         return not re.match(r"""["'](?:[,)]\s|\)?$| [+%])""", text[start : start + 3])
     is_shell = match["name"].isupper() and match[0].endswith("=")
-    return not is_shell and bool(_CODE.match(text[start : start + _JUDGED].partition("\n")[0]))
+    return not is_shell and bool(_CODE.match(line))
 
 
 def _indent(match: re.Match[str]) -> int | None:
@@ -142,6 +152,8 @@ def _block(text: str, start: int, indent: int, label: Label) -> tuple[list[Secre
         if not label.is_sure and line.start(3) > max(line.end(1), line.end(2)):
             break  # the names in a mapping may tell more than this one
         value = line[3].rstrip("\"' \r")
-        found += secret_in(text, line.start(3), line.start(3) + len(value), label)
+        is_prose = label.is_everyday and value.count(" ") > 1  # a docstring's list of arguments
+        end = line.start(3) + len(value)
+        found += secret_in(text, line.start(3), end, None if is_prose else label)
         start = line.end()
     return found, start

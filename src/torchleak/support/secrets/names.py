@@ -21,7 +21,7 @@ _CREDENTIAL = re.compile(
     r"(secrets?|passw(or)?ds?|passphrase|passcode|credentials?|authorization|cookies?|webhooks?"
     rf"|({_ISSUER})_?(keys?|tokens?))(_|$)"
     r"|(token|(^|_)(pass|pwd?|o?auth|creds|bearer|jwt)|(github|gh|gitlab)_pat)"
-    r"(_(value|str|string|prod|production|dev|test|staging|read|write|old|new|backup))?$"
+    r"($|_(value|str|string|prod|production|dev|test|staging|read|write|old|new|backup)(_|$))"
 )
 _ABOUT_A_CREDENTIAL = re.compile(
     r"_(file|filename|path|dir|sock|name|type|len|length|size|count|env|var|prompt|field|method"
@@ -47,6 +47,8 @@ _RUN = re.compile(r"[A-Za-z\d]{8,}")
 _WORDLIKE = re.compile(
     r"([A-Za-z]{1,23}|[a-z]{0,15}([A-Z]{1,5}[a-z]{2,15})+[A-Z]{0,5})(\d{1,4}[A-Za-z]{0,2})?"
 )
+# Enough under a name such as `MY_KEY`.
+_MIXED = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[^\s_./]{8,}")
 _SCHEME = re.compile(r"\s*(?:(?:Bearer|Basic|[Tt]oken) +)?")
 
 
@@ -74,7 +76,8 @@ class Label(NamedTuple):
             return False
         if self.name.upper() == "PWD" and value.startswith("/"):
             return False
-        return self.is_sure or looks_random(value)
+        is_constant = self.name.isupper() and not _ABOUT_A_CREDENTIAL.search(self.name.lower())
+        return self.is_sure or looks_random(value) or bool(is_constant and _MIXED.fullmatch(value))
 
 
 class Secret(NamedTuple):
