@@ -34,7 +34,7 @@ _NAMED = re.compile(
         |(?P<tag>>)(?=[^<>\n]{{1,200}}</)
         |(?P<comma>["'],)(?=[ ]?["'])
         |(?:[ ]is)?(?=[ ])
-    )[ \t]*(?:\\\r?\n[ \t]*|(?<=:[ ])&\w{1, 80}[ ])?  # a continued line, or YAML's anchor
+    )[ \t]*(?:\\\r?\n[ \t]*|(?<=:[ ])&\w{{1,80}}[ ])?  # a continued line, or YAML's anchor
     """,
     re.VERBOSE,
 )
