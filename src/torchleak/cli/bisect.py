@@ -20,9 +20,9 @@ from torchleak.bisection.torch_axis import (
     is_on_index,
     releases_to_search,
 )
-from torchleak.cli.console import notify, out, print_json, show
+from torchleak.cli.console import notify, out, show
 from torchleak.cli.options import add_request_options, read_request, read_torch
-from torchleak.cli.verdicts import mask_for, open_archive, show_workload_output
+from torchleak.cli.verdicts import mask_for, open_archive, print_answer, show_workload_output
 from torchleak.measuring.request import Request
 from torchleak.releases.spec import parse_spec, parse_version
 from torchleak.releases.table import all_releases, version_key
@@ -83,7 +83,7 @@ def run(options: argparse.Namespace) -> int:
     notes = _notes_on_device(answer)
     if options.json:
         fields = as_json(answer, by_peak, mask_for(target))
-        print_json({**fields, "notes": [*notes, *fields["notes"]]}, mask_for(target))
+        print_answer({**fields, "notes": [*notes, *fields["notes"]]}, request)
     elif options.markdown:
         sys.stdout.write(as_markdown(answer, _words(command), by_peak, mask_for(target)))
         sys.stdout.writelines(f"\n{mask_for(target).text(note)}\n" for note in notes)
@@ -173,6 +173,8 @@ def _words(options: dict[str, Any]) -> list[str]:
     for name, default in vars(parser.parse_args([])).items():
         if name == "requirements":
             words += [word for requirement in options[name] for word in ("--with", requirement)]
+        elif name == "keep_writes":
+            words += ["--keep-writes"] * options[name]
         elif options[name] != default and name not in ("target", *_LOCAL_OPTIONS):
             words += [f"--{name.replace('_', '-')}", str(options[name])]
     return [*words, "--", *options["script_arguments"]] if options["script_arguments"] else words

@@ -4,10 +4,15 @@ import argparse
 import dataclasses
 from pathlib import Path
 
-from torchleak.cli.console import notify, print_json, show
+from torchleak.cli.console import notify, show
 from torchleak.cli.folders import choose_file
 from torchleak.cli.options import add_request_options, add_torch_options, read_request, read_torch
-from torchleak.cli.verdicts import mask_for, open_archive, point_to_peak, show_workload_output
+from torchleak.cli.verdicts import (
+    open_archive,
+    point_to_peak,
+    print_answer,
+    show_workload_output,
+)
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.reading import Result
 from torchleak.report.finding import as_json, record_lines
@@ -43,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
     result = point_to_peak(result)
     show_workload_output(result, request.target)
     if options.json:
-        print_json(as_json(result.record), mask_for(request.target))
+        print_answer(as_json(result.record), request)
     else:
         show(record_lines(result.record))
     if plot:

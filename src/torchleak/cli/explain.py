@@ -5,10 +5,16 @@ from pathlib import Path
 
 import msgspec
 
-from torchleak.cli.console import notify, print_json, show
+from torchleak.cli.console import notify, show
 from torchleak.cli.folders import choose_file
 from torchleak.cli.options import add_request_options, add_torch_options, read_request, read_torch
-from torchleak.cli.verdicts import mask_for, open_archive, point_to_peak, show_workload_output
+from torchleak.cli.verdicts import (
+    mask_for,
+    open_archive,
+    point_to_peak,
+    print_answer,
+    show_workload_output,
+)
 from torchleak.explain.investigation import explain
 from torchleak.explain.point import NotReached, look_at, read_point
 from torchleak.measuring.measurer import Measurer
@@ -60,7 +66,7 @@ def run(options: argparse.Namespace) -> int:
             show(record_lines(result.record))
         explanation = explain(request, measurer, result)
     if options.json:
-        print_json(explanation_json(result.record, explanation), mask_for(request.target))
+        print_answer(explanation_json(result.record, explanation), request)
     else:
         show(explanation_lines(result.record, explanation))
     if page:
@@ -85,7 +91,7 @@ def _run_at(options: argparse.Namespace) -> int:
             raise
     _save(output, request.target)
     if options.json:
-        print_json(msgspec.to_builtins(inventory), mask_for(request.target))
+        print_answer(msgspec.to_builtins(inventory), request)
     else:
         show(inventory_lines(inventory))
     return 0

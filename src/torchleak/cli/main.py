@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from torchleak.cli.console import flush_or_discard, notify, open_streams, show_progress_log
+from torchleak.cli.undoing import run_with_undoing, undo_what_was_abandoned
 from torchleak.support.errors import TorchleakError
 
 # Each is a module here with `add_arguments(parser)` and `run(options) -> int`. Only the chosen one
@@ -36,8 +37,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     open_streams()
     show_progress_log()
     try:
+        undo_what_was_abandoned()
         options = _parse(list(sys.argv[1:] if argv is None else argv))
-        exit_code: int = options.run(options)
+        exit_code: int = (run_with_undoing if "keep_writes" in options else options.run)(options)
         sys.stdout.flush()
     except TorchleakError as error:
         notify(f"torchleak: {error}")

@@ -53,6 +53,7 @@ def add_request_options(parser: argparse.ArgumentParser) -> None:
         metavar="PACKAGE",
         help="another package that the program needs; repeatable",
     )
+    add("--keep-writes", action="store_true", help="leave the files that the program changes")
     add("--json", action="store_true", help="print one JSON object")
     add_machine_option(parser)
     add_results_option(parser)
@@ -165,6 +166,7 @@ def read_request(options: argparse.Namespace) -> Request:
         options.memory_cap,
         drive=options.drive,
         tolerate=options.tolerate,
+        undoing=options.undoing,
     )
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import re
 from pathlib import Path
 
-from torchleak.cli.console import notify, print_json, show
+from torchleak.cli.console import notify, show
 from torchleak.cli.folders import choose_file
 from torchleak.cli.options import (
     add_request_options,
@@ -14,7 +14,7 @@ from torchleak.cli.options import (
     read_request,
     read_torch,
 )
-from torchleak.cli.verdicts import mask_for
+from torchleak.cli.verdicts import mask_for, print_answer
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
 from torchleak.nullcuda.launch import GENERATIONS, generation_variables
@@ -94,7 +94,7 @@ def run(options: argparse.Namespace) -> int:
     if log := peak.output.save(mask_for(request.target)):
         notify(f"The workload's output is in {log}")
     if options.json:
-        print_json(peak_json(peak, search), mask_for(request.target))
+        print_answer(peak_json(peak, search), request)
     else:
         show(peak_lines(peak, search))
     if page:

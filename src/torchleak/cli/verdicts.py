@@ -2,12 +2,15 @@
 
 import argparse
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 
-from torchleak.cli.console import mask_streams, notify
+from torchleak.cli.console import mask_streams, notify, print_json
 from torchleak.measuring.archive import LenientArchive
 from torchleak.measuring.reading import Result
+from torchleak.measuring.request import Request
 from torchleak.support.masking import Mask
 from torchleak.support.secrets.files import related_files
 from torchleak.targets.target import Target
@@ -20,6 +23,11 @@ def mask_for(target: Target) -> Mask:
     mask = Mask(words, target.source, related_files(words, target.source, folder))
     mask_streams(mask.with_own_note())
     return mask
+
+
+def print_answer(fields: Mapping[str, Any], request: Request) -> None:
+    """The `--json` of a command that has run the request's program."""
+    print_json({**fields, "undone": request.undoing.undone}, mask_for(request.target))
 
 
 def open_archive(options: argparse.Namespace, target: Target) -> LenientArchive:

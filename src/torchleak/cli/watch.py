@@ -1,6 +1,7 @@
 """`torchleak watch`: runs a job once, to its own end, and warns as soon as its growth is sure."""
 
 import argparse
+import dataclasses
 import json
 import math
 import time
@@ -18,15 +19,17 @@ from torchleak.cli.options import (
     positive_seconds,
     read_torch,
 )
+from torchleak.cli.undoing import tell_what_was_undone
 from torchleak.cli.verdicts import mask_for
 from torchleak.measuring.availability import why_absent
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
+from torchleak.measuring.undoing import Undoing
 from torchleak.records.privacy import anonymous
 from torchleak.report.finding import as_json
 from torchleak.report.watching import Announcer
 from torchleak.report.watching_html import render_page
-from torchleak.support.errors import Unavailable, UsageError
+from torchleak.support.errors import TorchleakError, Unavailable, UsageError
 from torchleak.support.files import write_atomically
 from torchleak.support.masking import Mask
 from torchleak.targets.load import load_target
@@ -59,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_step_option(parser)
     add("--loop", metavar="[FILE:]LINE", help="the loop whose iteration is a step")
     add("--device", choices=DEVICES, help="default: the host, and any NVIDIA GPU that it uses")
+    add("--keep-writes", action="store_true", help="on nullcuda too, where they are undone")
     add_capacity_option(parser)
     add_torch_options(parser)
     parser.set_defaults(target=None)
@@ -75,6 +79,7 @@ def run(options: argparse.Namespace) -> int:
         options.report and choose_file("--report", options.report, "", ".json"),
         options.html and choose_file("--html", options.html, "", ".html", ".htm"),
         mask_for(target),
+        options.undoing,
     )
     if reason := why_absent(options.device or "cpu"):
         raise Unavailable(reason)
@@ -82,14 +87,19 @@ def run(options: argparse.Namespace) -> int:
     with Measurer(read_torch(options)) as measurer:
         interpreter = measurer.interpreter(Request(target, options.device or "cpu"))
         request = Request(target, options.device or "cuda", capacity=options.capacity)
+        request = dataclasses.replace(request, undoing=options.undoing)
         is_named = bool(options.torch or options.python)
         status = watch(request, rules, interpreter, outputs.show, is_named=is_named)
-    return end_like(status)
+    if status < 0 and not options.undoing.refusals:  # nothing is said after `end_like`
+        tell_what_was_undone(options.undoing, with_the_answer=False)
+    return TorchleakError.exit_code if options.undoing.refusals else end_like(status)
 
 
 class _Outputs:
-    def __init__(self, report: Path | None, page: Path | None, mask: Mask) -> None:
-        self._report, self._page, self._mask = report, page, mask
+    def __init__(
+        self, report: Path | None, page: Path | None, mask: Mask, undoing: Undoing
+    ) -> None:
+        self._report, self._page, self._mask, self._undoing = report, page, mask, undoing
         self._announcer = Announcer()
         self._written_at = -math.inf
         self._verdicts: list[str] = []
@@ -112,7 +122,9 @@ class _Outputs:
         named = msgspec.structs.replace(state.record, scenario=name)
         record = anonymous(named, self._mask)
         if self._report:
-            self._keep(self._report, json.dumps({"schema": JSON_SCHEMA, **as_json(record)}) + "\n")
+            undone = self._mask.data({"undone": self._undoing.undone})
+            fields = {"schema": JSON_SCHEMA, **as_json(record), **undone}
+            self._keep(self._report, json.dumps(fields) + "\n")
         if self._page:
             self._keep(self._page, render_page(record, state))
 

@@ -11,7 +11,9 @@ NAME_A_STEP = "name one with --step MODULE:FUNCTION or --loop FILE:LINE"
 def uncaught(job: Supervisor) -> Raised | None:
     """The exception that ended the job. Of several ranks, the first to fail took the rest down."""
     raised = job.all(Raised)
-    if job.is_stopping and job.killed_for is None and job.request.target.kind == "command":
+    if job.killed_for == "refusal":  # it has only passed our own error on
+        raised = []
+    elif job.is_stopping and job.killed_for is None and job.request.target.kind == "command":
         raised = [each for each in raised if type(each) is not Raised]
     elif job.status == 0 and not job.is_stopping:
         raised = []
@@ -22,7 +24,8 @@ def was_killed(job: Supervisor) -> bool:
     """With a SIGKILL that was not ours. A shell or a launcher only reports it."""
     if raised := uncaught(job):
         return raised.child_was_killed
-    return not job.is_stopping and job.status in (-signal.SIGKILL, 128 + signal.SIGKILL)
+    is_ours = job.is_stopping or job.killed_for == "refusal"
+    return not is_ours and job.status in (-signal.SIGKILL, 128 + signal.SIGKILL)
 
 
 def why_it_failed(job: Supervisor, steps: int | None = None) -> str:
@@ -32,6 +35,8 @@ def why_it_failed(job: Supervisor, steps: int | None = None) -> str:
     when = "" if steps is None else f" after step {steps:,}" if steps else " before its first step"
     is_command = job.request.target.kind == "command"
     subject = "the command" if is_command else "the workload"
+    if job.killed_for == "refusal":
+        return f"{subject} was ended{when}: {job.refusal}"
     if job.killed_for == "memory" and job.request.cap is None:
         return f"{subject} was stopped{when}, as the machine's memory was about to run out"
     if job.killed_for == "memory":

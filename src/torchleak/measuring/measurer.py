@@ -4,15 +4,15 @@ import dataclasses
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from torchleak.environments.cache import use_environment, use_extras
 from torchleak.environments.interpreter import Interpreter
 from torchleak.measuring.availability import why_unsupported
-from torchleak.measuring.conditions import changed_since, conditions, portable
+from torchleak.measuring.conditions import describe_inputs
 from torchleak.measuring.holes import find_holes
 from torchleak.measuring.launch import launch_variables, workload_of
 from torchleak.measuring.probe_process import ProbeProcess
@@ -20,8 +20,8 @@ from torchleak.measuring.reading import Result, identity, read_result, unsupport
 from torchleak.measuring.request import Request
 from torchleak.measuring.supervisor import Supervisor
 from torchleak.measuring.verdict_supervisor import VerdictSupervisor
-from torchleak.protocol.jobs import Job, Measure, Prepare, Task
-from torchleak.protocol.messages import Environment, Imported
+from torchleak.protocol.jobs import Guard, Job, Measure, Prepare, Task
+from torchleak.protocol.messages import Environment
 from torchleak.support.errors import Unavailable
 from torchleak.targets.catalogue import IMPORT_TORCH
 
@@ -61,11 +61,7 @@ class Measurer(AbstractContextManager["Measurer"]):
             self.run(Measure(request.limits, request.segments), job)
         except Unavailable as error:
             return unsupported(request, self.release, str(error))
-        imported = (file for message in job.all(Imported) for file in message.files)
-        modules = [] if request.target.catalogued else portable(imported, request.target)
-        digest = (
-            "edited" if changed_since(started, modules) else conditions(request.target, modules)
-        )
+        digest, modules = describe_inputs(job, started)
         fields = {**self.describe(request), "conditions": digest, "modules": modules}
         result = read_result(job, fields, self.interpreter(request).extras)
         if holes := find_holes(self.run, request, result):
@@ -135,12 +131,14 @@ class Measurer(AbstractContextManager["Measurer"]):
         workload = workload_of(request, interpreter, variables)
         prepare = Prepare(shared, package_dirs)
         kind = (interpreter.executable, prepare, os.getcwd(), *variables.items())
-        job = Job(task, workload, request.probed_device, target.preload, package_dirs)
-        probe = self._take_probe(kind) or ProbeProcess(interpreter.executable, variables, prepare)
-        try:
-            probe.run(job, supervisor)
-        finally:
-            self._idle_probes.append((kind, probe))
+        with self._guard(task, supervisor) as guard:
+            job = Job(task, workload, request.probed_device, target.preload, package_dirs, guard)
+            probe = self._take_probe(kind)
+            probe = probe or ProbeProcess(interpreter.executable, variables, prepare)
+            try:
+                probe.run(job, supervisor)
+            finally:
+                self._idle_probes.append((kind, probe))
         self._environments[interpreter.executable] = supervisor.last(Environment)
         for found in supervisor.all(Environment):
             if self.release and found.torch.partition("+")[0] != self.release:
@@ -152,6 +150,22 @@ class Measurer(AbstractContextManager["Measurer"]):
                 raise Unavailable(
                     f"torch {found.torch} was imported in place of {self.release}; {way_out}"
                 )
+
+    @contextmanager
+    def _guard(self, task: Task, supervisor: Supervisor) -> Iterator[Guard | None]:
+        request = supervisor.request
+        undoing, undoes = request.undoing, not request.undoing.keeps_writes
+        if request.target.catalogued:
+            yield None
+            return
+        with undoing.journal() as journal:
+            supervisor.journal = Path(journal)
+            # Only a verdict on a release is ever reused.
+            notes_reads = undoes and isinstance(task, Measure) and self.release is not None
+            yield Guard(journal, undoes, request.device == "nullcuda", notes_reads)
+        undoing.refusals += [supervisor.refusal] if supervisor.killed_for == "refusal" else []
+        has_run = supervisor.tree.worker is not None
+        undoing.lacks_kernel |= undoes and has_run and not supervisor.is_undone_whole
 
     def _take_probe(self, kind: object) -> ProbeProcess | None:
         with self._lock:

@@ -1,23 +1,30 @@
 """Starts the probe's fork server in an interpreter, and hands it one job at a time."""
 
 import contextlib
+import json
 import os
 import selectors
 import shutil
 import signal
+import socket
 import subprocess
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from torchleak.measuring.interruption import Interruption
 from torchleak.measuring.supervisor import Supervisor
 from torchleak.measuring.switchboard import Switchboard
-from torchleak.protocol.jobs import JOB_FILE, STOP_FILE, Job, Prepare
-from torchleak.protocol.messages import Exited, Ready, Started
+from torchleak.probe.libc import IS_DARWIN
+from torchleak.protocol.jobs import INTERRUPTED_FILE, JOB_FILE, KEEPER_FILE, STOP_FILE, Job, Prepare
+from torchleak.protocol.messages import Cleared, Exited, Ready, Refused, Started
 from torchleak.protocol.wire import Decoder, encode
 from torchleak.support.errors import Unavailable
 from torchleak.support.paths import PACKAGE_DIR
+from torchleak.support.progress import log
 
 _POLL_SECONDS = 0.02
+_SECONDS_BETWEEN_LISTS = 0.5
 _READ_BYTES = 1 << 20
 
 
@@ -55,33 +62,71 @@ class ProbeProcess:
         return self._process.poll() is None
 
     def run(self, job: Job, supervisor: Supervisor) -> None:
-        """Returns when the job and all of its processes have ended."""
+        """Returns when the job and all of its processes have ended, after a Ctrl-C too."""
         with selectors.DefaultSelector() as selector, contextlib.ExitStack() as stack:
-            stack.callback(self._drain, supervisor)
+            run = _Run(job, supervisor)
+            stack.callback(self._drain, run)
             stack.callback(supervisor.close)
-            selector.register(self._output, selectors.EVENT_READ, lambda: self._drain(supervisor))
-            selector.register(self._events, selectors.EVENT_READ, lambda: self._hear(supervisor))
+            selector.register(self._output, selectors.EVENT_READ, lambda: self._drain(run))
+            selector.register(self._events, selectors.EVENT_READ, lambda: self._hear(run))
             supervisor.begin(self._process.pid)
             stack.callback(supervisor.tree.kill_orphans)
-            switchboard = None
-            while supervisor.status is None:
-                if self._folder and not switchboard:
-                    switchboard = Switchboard(self._folder, selector, supervisor.hear)
-                    stack.callback(switchboard.close)
-                    (self._folder / STOP_FILE).unlink(missing_ok=True)
-                    (self._folder / JOB_FILE).write_bytes(encode(job))
-                    supervisor.folder = self._folder
-                    self._order(None)
-                ready = selector.select(_POLL_SECONDS)
-                for key, _ in ready:
-                    key.data()
-                if supervisor.status is None and not self.alive:
+            stack.callback(run.hang_up)
+            try:
+                self._follow(run, selector, supervisor.is_time_to_kill)
+            except KeyboardInterrupt:
+                if run.is_ended_gently:
+                    log.warning("Letting the program finish its writes; Ctrl-C again kills it")
+                    self._follow(run, selector, lambda: True)
+                raise
+            finally:
+                if not run.is_over:
+                    self._kill(supervisor)
+                    self._abandon()
+
+    def _follow(
+        self, run: "_Run", selector: selectors.BaseSelector, is_time_to_end: Callable[[], bool]
+    ) -> None:
+        supervisor = run.supervisor
+        while not run.is_over:
+            if self._folder and not supervisor.folder:
+                run.switchboard = Switchboard(self._folder, selector, supervisor.hear)
+                for name in (STOP_FILE, INTERRUPTED_FILE):
+                    (self._folder / name).unlink(missing_ok=True)
+                (self._folder / JOB_FILE).write_bytes(encode(run.job))
+                supervisor.folder = self._folder
+                self._order(None)
+            ready = selector.select(_POLL_SECONDS)
+            for key, _ in ready:
+                key.data()
+            if run.is_over:
+                return
+            if not self.alive:
+                if supervisor.status is None:
                     supervisor.status = self._process.returncode
-                    supervisor.tree.kill()
-                elif supervisor.status is None and supervisor.is_time_to_kill():
-                    supervisor.tree.kill()
-                    if not self._folder:  # it is still importing
-                        self._process.kill()
+                return
+            run.tell_what_is_open()
+            if run.interruption:
+                if run.interruption.is_overdue():
+                    self._kill(supervisor)
+            elif supervisor.status is not None or is_time_to_end():
+                if run.is_ended_gently:
+                    run.interrupt()
+                elif supervisor.status is None:
+                    self._kill(supervisor)
+
+    def _kill(self, supervisor: Supervisor) -> None:
+        supervisor.tree.kill()
+        if not self._folder:  # it is still importing
+            self._process.kill()
+
+    def _abandon(self) -> None:
+        """The server ends what is left of the job, and then itself."""
+        os.dup2(self._events, self._orders, inheritable=False)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout=10)
+        self._process.kill()
+        self._process.wait()
 
     def close(self) -> None:
         self._close_pipes()
@@ -98,20 +143,67 @@ class ProbeProcess:
         with contextlib.suppress(BrokenPipeError):
             os.write(self._orders, encode(order))
 
-    def _hear(self, supervisor: Supervisor) -> None:
+    def _hear(self, run: "_Run") -> None:
+        supervisor = run.supervisor
         for message in self._decoder.feed(os.read(self._events, _READ_BYTES)):
             match message:
                 case Ready(folder):
                     self._folder = Path(folder)
-                case Started(pid):
-                    supervisor.tree.worker = pid
+                case Started(pid, sees_every_write):
+                    supervisor.tree.worker, supervisor.is_undone_whole = pid, sees_every_write
+                case Refused(reason):
+                    supervisor.refuse(reason)
                 case Exited(status):
-                    supervisor.status = status
+                    supervisor.status = -signal.SIGKILL if run.interruption else status
+                case Cleared(reads):
+                    supervisor.reads, run.is_over = reads, True
 
-    def _drain(self, supervisor: Supervisor) -> None:
+    def _drain(self, run: "_Run") -> None:
         with contextlib.suppress(BlockingIOError):
-            supervisor.output.add(os.read(self._output, _READ_BYTES))
+            data = os.read(self._output, _READ_BYTES)
+            if not run.interruption:  # or else it is the traceback of our Ctrl-C
+                run.supervisor.output.add(data)
 
     def _close_pipes(self) -> None:
         for fd in (self._orders, self._events, self._output):
             os.close(fd)
+
+
+class _Run:
+    """How far one job has got towards its end."""
+
+    def __init__(self, job: Job, supervisor: Supervisor) -> None:
+        self.job, self.supervisor = job, supervisor
+        self.switchboard: Switchboard | None = None
+        self.interruption: Interruption | None = None
+        self.is_over = False
+        self._told_at = 0.0
+
+    @property
+    def is_ended_gently(self) -> bool:
+        has_started = self.supervisor.tree.worker is not None
+        return bool(self.job.guard) and has_started and not self.supervisor.is_undone_whole
+
+    def interrupt(self) -> None:
+        assert self.job.guard and self.supervisor.folder
+        if self.switchboard:
+            self.switchboard.hear_what_waits()
+        tree, journal = self.supervisor.tree, self.job.guard.journal
+        self.interruption = Interruption(tree, self.supervisor.folder, journal)
+        self.hang_up(is_deaf=True)
+
+    def hang_up(self, *, is_deaf: bool = False) -> None:
+        if switchboard := self.switchboard:
+            self.switchboard = None
+            switchboard.close(is_deaf=is_deaf)
+
+    def tell_what_is_open(self) -> None:
+        """macOS does not tell the journal when the program has closed a file."""
+        now, folder = time.monotonic(), self.supervisor.folder
+        if IS_DARWIN and self.job.guard and folder and now - self._told_at > _SECONDS_BETWEEN_LISTS:
+            self._told_at = now
+            request = "still_open", list(self.supervisor.tree.files_being_written()), time.time()
+            with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as line:
+                line.settimeout(_POLL_SECONDS)
+                line.connect(str(folder / KEEPER_FILE))
+                line.sendall(json.dumps(request).encode() + b"\n")

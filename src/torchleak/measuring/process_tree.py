@@ -15,6 +15,7 @@ import psutil
 
 from torchleak.probe.darwin import footprint
 from torchleak.probe.libc import IS_DARWIN
+from torchleak.probe.processes import JANITOR
 from torchleak.support.units import GIB, MIB
 
 _SECONDS_BETWEEN_CHECKS = 0.04
@@ -122,6 +123,12 @@ class ProcessTree:
             self._next_check = 0.0
         return left < self._reserve
 
+    def leaves_no_room(self) -> bool:
+        """Later than `exceeds`: for a program that has been asked to end."""
+        if IS_DARWIN:
+            return self.exceeds(None)
+        return _left_before_the_oom_killer() < (self._reserve or _LEAST_RESERVE) // 2
+
     def cpu_seconds(self) -> float:
         return sum(self._each(lambda process: sum(process.cpu_times()[:4])))
 
@@ -145,8 +152,11 @@ class ProcessTree:
     def kill(self) -> None:
         """All are halted first, so that none acts on the death of another."""
         self._next_listing = 0.0
-        list(self._each(psutil.Process.suspend))
-        list(self._each(psutil.Process.kill))
+        doomed = [p for p in self._each(lambda p: None if p.name().startswith(JANITOR) else p) if p]
+        for end in (psutil.Process.suspend, psutil.Process.kill):
+            for process in doomed:
+                with contextlib.suppress(psutil.Error):
+                    end(process)
         if self.worker:
             with contextlib.suppress(OSError):
                 os.killpg(self.worker, signal.SIGKILL)

@@ -102,6 +102,8 @@ def read_result(
     remarks = job.last(Remarks, pid) or Remarks(())
     details: dict[str, Any] = {name: value for name, value in remarks.details.items() if value}
     notes = [*_notes_on_request(request)]
+    if job.killed_for == "refusal" and finding.verdict != "error":
+        notes.append(f"The program was ended early: {job.refusal}.")
     if about_device := notes_on_device(job):
         details["device_notes"] = about_device
         notes += about_device
@@ -220,7 +222,7 @@ def _finding(
     if job.killed_for:
         if chosen and steps >= MIN_STEPS:
             return chosen.finding
-        failed = job.drive_status or not job.last(Environment)
+        failed = job.drive_status or job.refusal or not job.last(Environment)
         return Finding("error" if failed else "inconclusive", why_it_failed(job, steps), steps)
     ended_well = job.is_stopping or (job.status == 0 and job.request.target.kind == "command")
     if not ended_well and job.request.target.kind == "script":

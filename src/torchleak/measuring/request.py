@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from torchleak.environments.gpu_driver import has_nvidia_driver
 from torchleak.measuring.process_tree import default_memory_cap
+from torchleak.measuring.undoing import Undoing
 from torchleak.protocol.jobs import Step
 from torchleak.records.model import Key
 from torchleak.support.errors import UsageError
@@ -53,6 +54,8 @@ class Request:
     """A shell command that sends a server its traffic."""
     tolerate: int | None = None
     """Bytes of growth a step that pass."""
+    undoing: Undoing = field(default_factory=Undoing, compare=False, repr=False)
+    """Shared by every request that is made from this one."""
 
     def __post_init__(self) -> None:
         if self.target.kind == "scenario":

@@ -15,7 +15,7 @@ from torchleak.measuring.request import Request
 from torchleak.measuring.stepping import Stepping, failure_of, has_failed
 from torchleak.measuring.supervisor import Supervisor
 from torchleak.protocol.costs import TakeTurns, Turn
-from torchleak.protocol.jobs import Reply, TimeImport
+from torchleak.protocol.jobs import CHANGED_FILE, Reply, TimeImport
 from torchleak.protocol.messages import Message, Timed
 from torchleak.support.errors import Unavailable
 from torchleak.support.units import GIB, MIB
@@ -24,6 +24,7 @@ from torchleak.verdict.estimate import Unmeasured
 
 # Long beside the cost of a switch, and short beside a machine's changes of mood.
 _TURN_SECONDS = 0.02
+_SINGLE_TURN_SECONDS = 0.3
 _WARM_UP_STEPS = 2
 # A process keeps its luck with memory's layout, so a scenario, which is cheap to start, gets many.
 _TURNS_PER_PROCESS = 8
@@ -46,6 +47,7 @@ class Side:
         self._asked: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[float | Unmeasured | Exception] = queue.SimpleQueue()
         self._is_over = threading.Event()
+        self._writes = False
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
@@ -87,12 +89,20 @@ class Side:
             self._end_turn(timed.seconds)
             return None
         self._measurer.run(self._task, job, self._launch)
+        if job.turn_with_writes is not None:
+            # Each process now gets a single turn, which must be worth its start.
+            if self._task.turn_seconds and not self._writes:
+                self._task = dataclasses.replace(self._task, turn_seconds=_SINGLE_TURN_SECONDS)
+            self._writes = True
+            self._end_turn(job.turn_with_writes)
+            return None
         if has_failed(job) and not (job.turns and job.has_run_out):
             return failure_of(job)
         if not job.turns:  # all of its steps together are shorter than a turn
             if not self._task.turn_seconds:
                 return Unmeasured("error", "it ended before a step could be timed; give it more")
-            self._task = dataclasses.replace(self._task, turn_seconds=0.0)
+            shorter = _TURN_SECONDS if self._task.turn_seconds > _TURN_SECONDS else 0.0
+            self._task = dataclasses.replace(self._task, turn_seconds=shorter)
         return None
 
     def _launch(self, variables: Mapping[str, str]) -> dict[str, str]:
@@ -126,6 +136,8 @@ class _TurnSupervisor(Supervisor):
     ) -> None:
         super().__init__(request, repeats=bool(task.clock and task.clock.source == "run"))
         self.turns = 0
+        self.turn_with_writes: float | None = None
+        """Its files must be undone before the other side runs, so its process ends with it."""
         self._end_turn, self._is_over = end_turn, is_over
         self._timed: int | None = None
         self._first_bytes = 0
@@ -144,8 +156,12 @@ class _TurnSupervisor(Supervisor):
             self.stepping.add(pid)
             if message.seconds is not None:
                 self.turns += 1
-                with self._others_halted(pid):
-                    self._end_turn(message.seconds)
+                if self.journal and (self.journal / CHANGED_FILE).exists():
+                    self.turn_with_writes = message.seconds
+                    self.stop()
+                else:
+                    with self._others_halted(pid):
+                        self._end_turn(message.seconds)
             if self._is_over.is_set() or self._is_spent(pid):
                 self.stop()
         super().hear(pid, message)

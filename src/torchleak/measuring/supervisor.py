@@ -32,7 +32,12 @@ class Supervisor:
         self.messages: list[tuple[int, Message]] = []
         self.status: int | None = None
         """The first process's exit code, or minus the signal that ended it."""
-        self.killed_for: Literal["time", "memory", "drive"] | None = None
+        self.killed_for: Literal["time", "memory", "drive", "refusal"] | None = None
+        self.refusal = ""
+        self.is_undone_whole = False
+        """Every write will be undone, so it can be killed at any moment."""
+        self.reads: tuple[str, ...] | None = None
+        self.journal: Path | None = None
         self.activity: Activity = "busy"
         self.folder: Path | None = None
         self.drive_status: int | None = None
@@ -77,8 +82,15 @@ class Supervisor:
             if self.folder:
                 (self.folder / STOP_FILE).touch()
 
+    def refuse(self, reason: str) -> None:
+        if not self.refusal:
+            self.refusal = reason
+            self.killed_for = self.killed_for or (None if self.is_stopping else "refusal")
+
     def is_time_to_kill(self) -> bool:
         now = time.monotonic()
+        if self.killed_for == "refusal":
+            return True
         if self.tree.exceeds(self.request.cap):
             self.killed_for = self.killed_for or (None if self.is_stopping else "memory")
             return True
@@ -132,7 +144,7 @@ class Supervisor:
             self.drive_complaint = text.rpartition("\n")[2][:300]
 
     def _has_finished_writing(self, now: float) -> bool:
-        files = self.tree.files_being_written()
+        files = {} if self.is_undone_whole else self.tree.files_being_written()
         if files != self._files:
             self._files, self._changed_at = files, now
         if self.stepping & self.tree.pids():

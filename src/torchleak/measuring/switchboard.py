@@ -28,12 +28,16 @@ class Switchboard:
         self._listener.setblocking(False)
         selector.register(self._listener, selectors.EVENT_READ, self._accept)
 
-    def close(self) -> None:
-        """What the processes said before they ended is still heard."""
+    def hear_what_waits(self) -> None:
         self._accept()
         for connection in list(self._lines):
             while self._receive(connection):
                 pass
+
+    def close(self, *, is_deaf: bool = False) -> None:
+        """Unless `is_deaf`, what the processes said before they ended is still heard."""
+        if not is_deaf:
+            self.hear_what_waits()
         for connection in (*self._lines, self._listener):
             self._selector.unregister(connection)
             connection.close()

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import os
+import signal
 import socket
 import sys
 import threading
-from typing import NoReturn
+from typing import Callable, NoReturn
 
-from torchleak.probe.leaving import tidy_up
-from torchleak.protocol.jobs import JOB_FILE, SOCKET_FILE, STOP_FILE, Job, Reply
+from torchleak.protocol.jobs import INTERRUPTED_FILE, JOB_FILE, SOCKET_FILE, STOP_FILE, Job, Reply
 from torchleak.protocol.messages import Final, Hello, Message, Question
 from torchleak.protocol.wire import Decoder, encode
+
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 def read_job(folder: str) -> Job:
@@ -20,15 +24,20 @@ def read_job(folder: str) -> Job:
     return job
 
 
+class Interrupted(KeyboardInterrupt):
+    """The controller has pressed Ctrl-C, and left the program to end in its own way."""
+
+
 class Channel:
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
+    def __init__(self, folder: str, before_end: Callable[[], object] = tuple) -> None:
+        self.folder, self._before_end = folder, before_end
         self._stop_file = os.path.join(folder, STOP_FILE)
         self._pid = os.getpid()
         self._lock, self._decoder = threading.RLock(), Decoder()
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(None)  # whatever default the program has set
-        self._socket.connect(os.path.join(folder, SOCKET_FILE))
+        with contextlib.suppress(FileNotFoundError, ConnectionError):
+            self._socket.connect(os.path.join(folder, SOCKET_FILE))
         self.send(Hello(self._pid, os.getppid(), sys.executable))
 
     @property
@@ -39,7 +48,12 @@ class Channel:
     def send(self, message: Message) -> None:
         if os.getpid() == self._pid:  # and not a fork made by the workload
             with self._lock:
-                self._socket.sendall(encode(message))
+                try:
+                    self._socket.sendall(encode(message), _NO_SIGPIPE)
+                except OSError as error:
+                    if error.errno not in (errno.EPIPE, errno.ECONNRESET, errno.ENOTCONN):
+                        raise
+                    self._end_unless_interrupted()
 
     def ask(self, question: Question) -> Reply:
         if os.getpid() != self._pid:
@@ -48,21 +62,34 @@ class Channel:
             self.send(question)
             replies: list[Reply] = []
             while not replies:
-                data = self._socket.recv(4096)
-                if not data:
-                    _wait_for_the_end()
+                if not (data := self._receive()):
+                    return Reply("stop")
                 replies = self._decoder.feed(data)
         return replies[0]
 
     def close(self, message: Final) -> NoReturn:
-        """The process does not exit: a launcher or a shell would go on to its next line."""
+        """The process waits to be ended: on its exit, a shell would go on to its next line."""
         if os.getpid() != self._pid:
             os._exit(0)
-        tidy_up()
-        self.send(message)
-        _wait_for_the_end()
+        self._before_end()
+        with self._lock:
+            self.send(message)
+            while self._receive():
+                pass
+        raise Interrupted
 
+    def _receive(self) -> bytes:
+        try:
+            data = self._socket.recv(4096)
+        except OSError as error:
+            if error.errno not in (errno.ECONNRESET, errno.ENOTCONN, errno.EINVAL):
+                raise
+            data = b""
+        if not data:
+            self._end_unless_interrupted()
+        return data
 
-def _wait_for_the_end() -> NoReturn:
-    while True:  # the controller ends the job, or else the fork server does
-        threading.Event().wait()
+    def _end_unless_interrupted(self) -> None:
+        """The controller has hung up. No one would end a task of `srun`: it is no descendant."""
+        if not os.access(os.path.join(self.folder, INTERRUPTED_FILE), os.F_OK):
+            os.kill(self._pid, signal.SIGKILL)

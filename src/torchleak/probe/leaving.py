@@ -1,4 +1,4 @@
-"""What Ctrl-C would do for the disk, done for a process that is about to be killed."""
+"""What Ctrl-C would do for the disk, done for a scenario that is about to be killed."""
 
 from __future__ import annotations
 

@@ -16,14 +16,12 @@ from torchleak.probe.channel import Channel
 from torchleak.probe.devices import Device
 from torchleak.probe.host import Host
 from torchleak.probe.meter import Meter
-from torchleak.probe.origin import local_modules
 from torchleak.probe.sampler import Counter, Sampler
 from torchleak.probe.segments import allocator_segments
 from torchleak.protocol.jobs import FOLDER_VARIABLE, Identity, Measure, Task
 from torchleak.protocol.messages import (
     CensusTaken,
     Environment,
-    Imported,
     Peaks,
     Reading,
     Remarks,
@@ -110,7 +108,7 @@ class Measurement:
         self._host, self._device = setting.host, setting.device
         meter = Meter(self._host, self._device, self._send_segments)
         self._sampler = Sampler(meter, self._task.limits)
-        self._most_stranded = self._modules = -1
+        self._most_stranded = -1
         self._remarks = Remarks(())
         self._has_peak = False
         self._leftovers: tuple[str, ...] = ()
@@ -151,9 +149,6 @@ class Measurement:
         if remarks != self._remarks:
             self._remarks = remarks
             self._channel.send(remarks)
-        if len(sys.modules) != self._modules:
-            self._modules = len(sys.modules)
-            self._channel.send(Imported(local_modules()))
 
     def _send_segments(self, stranded: int) -> None:
         is_wanted = self._task.segments and self._device.torch_name == "cuda"

@@ -9,6 +9,9 @@ from typing import Collection
 
 from torchleak.probe.libc import IS_DARWIN, LIBC
 
+JANITOR = "torch_shm_manag"
+"""torch's process that frees shared memory once its users have died, as Linux cuts its name."""
+
 
 def has_children() -> bool:
     """Far cheaper than listing them, and reaps none."""
@@ -28,6 +31,14 @@ def descendants(root: int, without: Collection[int] = ()) -> list[int]:
     for pid in found:
         found.extend(child for child in children_of(pid) if child not in without)
     return found[1:]
+
+
+def is_janitor(pid: int) -> bool:
+    try:
+        with open(f"/proc/{pid}/comm", "rb") as name:
+            return os.fsdecode(name.read()).startswith(JANITOR)
+    except OSError:
+        return False
 
 
 def _linux_children() -> dict[int, list[int]]:

@@ -16,27 +16,32 @@ import shutil
 import signal
 import sys
 import tempfile
+import time
 import traceback
-from typing import Any, Iterator, NoReturn
+from typing import Any, Callable, Iterator, NoReturn
 
 from torchleak.probe.channel import Channel, read_job
+from torchleak.probe.guard import report_writes
 from torchleak.probe.leaving import tidy_up
 from torchleak.probe.libc import IS_DARWIN, LIBC
-from torchleak.probe.processes import descendants, has_children
+from torchleak.probe.processes import descendants, has_children, is_janitor
 from torchleak.protocol.jobs import FOLDER_VARIABLE, Prepare, Program
-from torchleak.protocol.messages import Exited, Failed, Ready, Started
+from torchleak.protocol.messages import Cleared, Exited, Failed, Message, Ready, Refused, Started
 from torchleak.protocol.wire import Decoder, encode
+from torchleak.undo.folder import undo_for_a_dead_owner
+from torchleak.undo.keeper import Keeper
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _LONGEST_TEMP_PATH = 60  # a socket's whole path must fit in 104 bytes
+_SECONDS_BETWEEN_LOOKS, _SECONDS_FOR_JANITORS, _SECONDS_TO_FINISH_ALONE = 0.01, 3.0, 30.0
 _STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 
 
 def main(role: str, *arguments: str) -> NoReturn:
     if role == "serve":
         _serve(*map(int, arguments))
-    _work(*arguments, is_fork=False)
+    _work(arguments[0], is_fork=False)
 
 
 def _serve(orders_fd: int, events_fd: int) -> NoReturn:
@@ -54,23 +59,54 @@ def _serve(orders_fd: int, events_fd: int) -> NoReturn:
     try:
         os.write(events_fd, encode(Ready(folder)))
         for _ in orders:
-            worker = os.fork()
-            if worker == 0:
-                os.close(orders_fd)
-                os.close(events_fd)
-                _work(folder, is_fork=True)
-            try:
-                os.write(events_fd, encode(Started(worker)))
-                status = _wait(worker, orders_fd)
-            finally:
-                _end_leftovers(worker)
-            if status is None:
+            if not _run_job(folder, orders_fd, events_fd):
                 break
-            os.write(events_fd, encode(Exited(status)))
     finally:
         shutil.rmtree(folder, ignore_errors=True)
         tidy_up()
         os._exit(0)
+
+
+def _run_job(folder: str, orders_fd: int, events_fd: int) -> bool:
+    """False if the controller went away first."""
+
+    def tell(message: Message) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            os.write(events_fd, encode(message))
+
+    guard = read_job(folder).guard
+    keeper = Keeper(guard, folder, lambda reason: tell(Refused(reason))) if guard else None
+    is_undone_whole = bool(guard and guard.undoes and keeper and keeper.has_kernel)
+    worker = os.fork()
+    if worker == 0:
+        os.close(orders_fd)
+        os.close(events_fd)
+        _work(folder, keeper, is_fork=True)
+
+    def has_controller() -> bool:
+        """It takes a moment, in which the program's calls are served."""
+        if keeper:
+            keeper.serve(_SECONDS_BETWEEN_LOOKS)
+        return not select.select([orders_fd], [], [], 0 if keeper else _SECONDS_BETWEEN_LOOKS)[0]
+
+    try:
+        tell(Started(worker, is_undone_whole))
+        while (status := _reap(worker)) is None and has_controller():
+            pass
+        if status is not None:
+            tell(Exited(status))
+        if guard and not is_undone_whole:
+            _let_finish(worker, has_controller)
+    finally:
+        _end_leftovers(worker, spares_janitors=not is_undone_whole)
+        if keeper:
+            keeper.close()
+    reads = keeper.reads if keeper else None
+    is_alone = bool(select.select([orders_fd], [], [], 0)[0])
+    tell(Cleared(None if reads is None else tuple(reads)))
+    if guard and is_alone:
+        undo_for_a_dead_owner(guard.journal)
+    return not is_alone
 
 
 def _read(descriptor: int) -> Iterator[Any]:
@@ -92,18 +128,23 @@ def _prepare(order: Prepare) -> None:
     sys.stdout.flush()
 
 
-def _work(folder: str, *, is_fork: bool) -> NoReturn:
+def _work(folder: str, keeper: Keeper | None = None, *, is_fork: bool) -> NoReturn:
     try:
         os.setpgid(0, 0)
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # even under `torchleak ... &`
         job = read_job(folder)
+        if keeper and job.guard:
+            os.environ.update(job.guard.variables)
+            keeper.enter()
         if isinstance(job.workload, Program):
             _become(job.workload, folder)
         if not is_fork:
             sys.path.extend(job.package_dirs)
         elif IS_DARWIN:
             os.execv(sys.executable, [sys.executable, sys.argv[0], "work", folder])
-        importlib.import_module("torchleak.probe.scenario").run(job, Channel(folder))
+        report_writes(job.guard, folder)
+        importlib.import_module("torchleak.probe.scenario").run(job, Channel(folder, tidy_up))
     except BaseException:
         traceback.print_exc()
     os._exit(70)
@@ -124,28 +165,41 @@ def _become(program: Program, folder: str) -> NoReturn:
         Channel(folder).close(Failed(reason))
 
 
-def _wait(worker: int, orders_fd: int) -> int | None:
-    """The worker's exit code, or minus its signal; None if the controller went away first."""
-    while True:
-        pid, status = os.waitpid(worker, os.WNOHANG)
-        if pid:
-            return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
-        if select.select([orders_fd], [], [], 0.01)[0]:
-            return None
+def _reap(worker: int) -> int | None:
+    """The worker's exit code, or minus its signal, if it has ended. Orphans are reaped too."""
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if ended[0] == worker:
+                status = ended[1]
+                return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+    return None
 
 
-def _end_leftovers(worker: int) -> None:
+def _let_finish(worker: int, has_controller: Callable[[], bool]) -> None:
+    """What they leave half-written would stay so. The controller interrupts them, or else we do."""
+    while has_children() and has_controller():
+        _reap(worker)
+    with contextlib.suppress(OSError):
+        os.killpg(worker, signal.SIGINT if has_children() else 0)
+    deadline = time.monotonic() + _SECONDS_TO_FINISH_ALONE
+    while has_children() and time.monotonic() < deadline:
+        has_controller()
+        _reap(worker)
+
+
+def _end_leftovers(worker: int, *, spares_janitors: bool) -> None:
+    deadline = time.monotonic() + _SECONDS_FOR_JANITORS * spares_janitors
     while has_children():
         doomed = descendants(os.getpid())
+        if time.monotonic() < deadline:
+            doomed = [pid for pid in doomed if not is_janitor(pid)]
         # All are halted first, so that none acts on the death of another.
         for sent in (signal.SIGSTOP, signal.SIGKILL):
             for pid in doomed:
                 with contextlib.suppress(OSError):
                     os.kill(pid, sent)
-        with contextlib.suppress(ChildProcessError):
-            os.wait()
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
+        time.sleep(0.002)
+        _reap(worker)
     with contextlib.suppress(OSError):  # macOS hands no orphans to us
         os.killpg(worker, signal.SIGKILL)
 

@@ -10,7 +10,14 @@ from torchleak.verdict.series import Clock
 
 FOLDER_VARIABLE = "TORCHLEAK_PROBE"
 """Names the private folder through which every process of a job finds it, and the controller."""
-JOB_FILE, SOCKET_FILE, STOP_FILE = "job", "socket", "stop"
+JOB_FILE, SOCKET_FILE, STOP_FILE, INTERRUPTED_FILE = "job", "socket", "stop", "interrupted"
+KEEPER_FILE = "keeper"
+KERNEL_QUESTION = "is-the-kernel-reporting"
+"""No such folder exists, but removing it succeeds for a process whose calls the keeper sees."""
+CHANGED_FILE, TRAINED_FILE, READ_BACK_FILE = "changed", "trained", "read-back"
+"""Empty files in the journal's folder, each made when the run gets that far."""
+JOURNAL_VARIABLE, UNDOES_VARIABLE = "TORCHLEAK_JOURNAL", "TORCHLEAK_UNDOES"
+"""Every process of a trial run has the first, and so can be found wherever it has got to."""
 
 
 @dataclass(frozen=True)
@@ -89,12 +96,29 @@ class TimeImport(Task):
 
 
 @dataclass(frozen=True)
+class Guard:
+    """What stands between a user's program and the world."""
+
+    journal: str
+    undoes: bool = True
+    keeps_offline: bool = False
+    """From the moment that nullcuda's made-up values are read back."""
+    notes_reads: bool = False
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {JOURNAL_VARIABLE: self.journal, UNDOES_VARIABLE: "1" * self.undoes}
+
+
+@dataclass(frozen=True)
 class Job:
     task: Task
     workload: Scenario | Program
     device: str
     preload: tuple[str, ...] = ()
     package_dirs: tuple[str, ...] = ()
+    guard: Guard | None = None
+    """None for the catalogue's scenarios, which change no one's files."""
 
 
 @dataclass(frozen=True)

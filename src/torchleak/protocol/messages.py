@@ -25,7 +25,7 @@ class Final(Message):
 
 @dataclass(frozen=True)
 class Ready(Message):
-    """From the fork server, as are the next two."""
+    """From the fork server, as are the next four."""
 
     folder: str
 
@@ -33,12 +33,28 @@ class Ready(Message):
 @dataclass(frozen=True)
 class Started(Message):
     pid: int
+    sees_every_write: bool
+
+
+@dataclass(frozen=True)
+class Refused(Message):
+    """The program was kept from doing something, and must end."""
+
+    reason: str
 
 
 @dataclass(frozen=True)
 class Exited(Message):
     status: int
     """The exit code, or minus the signal."""
+
+
+@dataclass(frozen=True)
+class Cleared(Message):
+    """No process of the job is left."""
+
+    reads: tuple[str, ...] | None
+    """Every path that it read, listed or looked for. None where some may have been missed."""
 
 
 @dataclass(frozen=True)
@@ -57,13 +73,6 @@ class Environment(Message):
     torch: str
     python: str
     numpy: str | None
-
-
-@dataclass(frozen=True)
-class Imported(Message):
-    """The user's own modules, so far."""
-
-    files: tuple[str, ...]
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,7 @@ class Record(Entry, kw_only=True, frozen=True, tag="verdict"):
     conditions: str = ""
     """For a user's program: a digest of its environment variables, inputs and system."""
     modules: list[str] = []
-    """The user's own modules that it imported, whose contents are part of that digest."""
+    """The paths that it read, listed or looked for, whose contents are part of that digest."""
 
     @property
     def has_value(self) -> bool:

@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from torchleak.support.errors import UsageError
@@ -23,7 +23,12 @@ _SECONDS_FOR_AN_ANSWER = 2.0
 class Relay:
     """The command shares our process group, so the terminal and job control reach it directly."""
 
-    def __init__(self, command: Sequence[str], variables: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        command: Sequence[str],
+        variables: Mapping[str, str],
+        before_exec: Callable[[], None] | None = None,
+    ) -> None:
         self._received: queue.SimpleQueue[int] = queue.SimpleQueue()
         numbers = [getattr(signal, name) for name in _RELAYED]
         # One that is ignored, as under nohup, stays so for the command too.
@@ -32,7 +37,9 @@ class Relay:
         for number in (*numbers, signal.SIGCHLD):
             signal.signal(number, lambda number, frame: self._received.put(number))
         try:
-            self._job = subprocess.Popen(command, env=variables, close_fds=False)
+            self._job = subprocess.Popen(
+                command, env=variables, close_fds=False, preexec_fn=before_exec
+            )
         except OSError as error:
             raise UsageError(
                 f"cannot start {command[0]}: {error.strerror}; check its #! line and permissions"

@@ -10,7 +10,7 @@ from torchleak import nullcuda
 from torchleak.environments.interpreter import Interpreter
 from torchleak.measuring.launch import workload_of
 from torchleak.measuring.request import Request
-from torchleak.protocol.jobs import FOLDER_VARIABLE, JOB_FILE, Job
+from torchleak.protocol.jobs import FOLDER_VARIABLE, JOB_FILE, Guard, Job
 from torchleak.protocol.watching import Watch
 from torchleak.protocol.wire import encode
 from torchleak.support.paths import PACKAGE_DIR
@@ -19,8 +19,10 @@ from torchleak.watch.job import State, WatchedJob
 from torchleak.watch.listener import Listener
 from torchleak.watch.process import Rules
 from torchleak.watch.relay import Relay
+from torchleak.watch.trial import guarding
 
 _LONGEST_TEMP_PATH = 60  # a socket's whole path must fit in 104 bytes
+_MEND_TMPDIR = "Set TMPDIR to mend that."
 
 
 def watch(
@@ -34,22 +36,31 @@ def watch(
     """The command's exit code, or minus its signal. `is_named`: the user chose the interpreter."""
     variables = _variables(request, interpreter, is_named)
     searched = {"PATH": os.defpath, **variables}
-    job = Job(Watch(), workload_of(request, interpreter, searched), request.device)
+    workload = workload_of(request, interpreter, searched)
+    is_trial, undoing = request.device == "nullcuda", request.undoing
     with ExitStack() as held:
-        try:
-            folder = _make_folder(held)
-            (folder / JOB_FILE).write_bytes(encode(job))
-            listener = Listener(WatchedJob(request, rules), folder, show)
-        except OSError as error:
-            log.warning(f"torchleak: the command runs unwatched: {error}. Set TMPDIR to mend that.")
-            return Relay(request.target.arguments, variables).wait()
-        search_path = filter(
-            None, (str(PACKAGE_DIR / "probe/startup"), variables.get("PYTHONPATH"))
-        )
-        variables |= {FOLDER_VARIABLE: str(folder), "PYTHONPATH": os.pathsep.join(search_path)}
-        relay = Relay(request.target.arguments, variables)
-        listener.start()
-        status = relay.wait()
+        with ExitStack() as trial:
+            journal = trial.enter_context(undoing.journal()) if is_trial else ""
+            guard = Guard(journal, not undoing.keeps_writes, True) if is_trial else None
+            try:
+                folder = _make_folder(held)
+                job = Job(Watch(), workload, request.device, guard=guard)
+                (folder / JOB_FILE).write_bytes(encode(job))
+                listener = Listener(WatchedJob(request, rules), folder, show)
+            except OSError as error:
+                if is_trial:
+                    raise
+                log.warning(f"torchleak: the command runs unwatched: {error}. {_MEND_TMPDIR}")
+                return Relay(request.target.arguments, variables).wait()
+            search_path = filter(
+                None, (str(PACKAGE_DIR / "probe/startup"), variables.get("PYTHONPATH"))
+            )
+            variables |= {FOLDER_VARIABLE: str(folder), "PYTHONPATH": os.pathsep.join(search_path)}
+            variables |= guard.variables if guard else {}
+            enter = trial.enter_context(guarding(guard, folder, undoing)) if guard else None
+            relay = Relay(request.target.arguments, variables, enter)
+            listener.start()
+            status = relay.wait()
         listener.finish(status)
         return status
 

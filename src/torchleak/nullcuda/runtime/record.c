@@ -1,10 +1,16 @@
 /* What the result has to own up to, and the text of errors. */
+#define _GNU_SOURCE
 #include "nullcuda.h"
 
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { MAX_NAMES = 256, MAX_NAME_LENGTH = 96 };
 
@@ -14,7 +20,25 @@ static int name_count;
 static char last_refusal[2 * MAX_NAME_LENGTH] = "operation not supported";
 static atomic_size_t pretences[PRETENCES];
 
-void nullcuda_pretend(enum pretence what) { pretences[what]++; }
+/* The journal's keeper lets nothing leave the machine once this file exists. */
+static void mark_read_back(void)
+{
+    const char *journal = getenv("TORCHLEAK_JOURNAL");
+    char path[PATH_MAX];
+    if (journal && snprintf(path, sizeof path, "%s/read-back", journal) < (int)sizeof path) {
+        int file;
+        while ((file = open(path, O_CREAT | O_CLOEXEC, 0600)) < 0 && errno == EINTR) {}
+        if (file >= 0)
+            close(file);
+    }
+}
+
+void nullcuda_pretend(enum pretence what)
+{
+    if (what == READ_BACK && pretences[what] == 0)
+        mark_read_back();
+    pretences[what]++;
+}
 
 size_t nullcuda_pretence_count(enum pretence what) { return pretences[what]; }
 

@@ -12,10 +12,11 @@ from types import CodeType, TracebackType
 from typing import Any, NoReturn
 
 from torchleak.probe import nullcuda
-from torchleak.probe.channel import Channel, read_job
+from torchleak.probe.channel import Channel, Interrupted, read_job
 from torchleak.probe.devices import Device, DeviceAbsent, open_device
 from torchleak.probe.failure import describe, is_out_of_memory, summarise
 from torchleak.probe.gpu_use import report_gpu_use
+from torchleak.probe.guard import mark_as_trained, report_writes
 from torchleak.probe.host import Host, open_host
 from torchleak.probe.observers import (
     Observer,
@@ -38,11 +39,12 @@ from torchleak.probe.watch.lookout import Lookout
 from torchleak.protocol.jobs import Identity, Job, Program
 from torchleak.protocol.messages import Failed, Progress, ScriptEnded, Stopped
 from torchleak.protocol.watching import Watch
-from torchleak.verdict.series import Clock
+from torchleak.verdict.series import TRAINING, Clock
 
 
 def attach(folder: str) -> None:
     job = read_job(folder)
+    report_writes(job.guard, folder)
     if isinstance(job.task, Watch):
         Lookout(job, folder).install()
     elif isinstance(job.workload, Program):
@@ -117,14 +119,17 @@ class _Attachment:
             return
         if counter.step <= 0:  # a process group may have been joined since the last clock began
             self._identity = identify_process()
+            if self._job.guard and counter.clock.source in TRAINING:
+                mark_as_trained(self._job.guard)
         if not task.wants(counter.clock, self._identity):
             if counter.step & (counter.step - 1) == 0 or counter.clock.source != "loop":
                 self.channel.send(Progress())
             return
         observer = self._observer or self._open_observer()
         if observer and not observer.tick(counter):
-            self._steps.is_over = True
-            observer.finish(Stopped())
+            self._steps.is_over = self._is_silent = True
+            with contextlib.suppress(Interrupted):  # the signal reaches it as it would unwatched
+                observer.finish(Stopped())
 
     def _open_observer(self) -> Observer | None:
         if "torch" not in sys.modules and self._program.source is not None:
@@ -160,7 +165,7 @@ class _Attachment:
             if self._observer:
                 self._observer.finish(Stopped())
         except BaseException as error:
-            if os.getpid() != pid:
+            if os.getpid() != pid or isinstance(error, Interrupted):
                 raise
             self.channel.close(Failed(**vars(self._describe(error))))
 

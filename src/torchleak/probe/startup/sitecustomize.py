@@ -23,6 +23,18 @@ def _load_package() -> None:
     spec.loader.exec_module(sys.modules["torchleak"])
 
 
+def _stop_out_of_reach() -> None:
+    """This process belongs to a trial run, but a launcher has put it on another machine."""
+    if os.path.isdir(os.environ["TORCHLEAK_PROBE"]):
+        return
+    said = "torchleak: a process on " + os.uname()[1] + " is out of reach, and is not measured"
+    if os.environ.get("TORCHLEAK_UNDOES"):
+        said += "; nor could its writes be undone, so run it on one machine, or add --keep-writes"
+    sys.stderr.write(said + "\n")
+    if os.environ.get("TORCHLEAK_UNDOES"):
+        os._exit(125)
+
+
 def _import_the_one_that_this_hides() -> None:
     this = sys.modules.pop(__name__)
     try:
@@ -49,5 +61,7 @@ else:
             from torchleak.probe.program.attachment import attach
 
             attach(os.environ["TORCHLEAK_PROBE"])
+        elif os.environ.get("TORCHLEAK_JOURNAL") and os.environ.get("TORCHLEAK_PROBE"):
+            _stop_out_of_reach()
     finally:
         _import_the_one_that_this_hides()
