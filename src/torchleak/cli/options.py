@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from torchleak.cli.folders import add_results_option
+from torchleak.cli.verdicts import mask_for
 from torchleak.measuring.measurer import Torch
 from torchleak.measuring.request import Request
 from torchleak.releases.spec import parse_version
@@ -149,6 +150,7 @@ def read_request(options: argparse.Namespace) -> Request:
         arguments=options.script_arguments,
         requirements=options.requirements,
     )
+    mask_for(target)  # before anything of it is printed
     max_steps = options.steps or max(Limits.max_steps, options.min_steps)
     if options.min_steps > max_steps:
         raise UsageError("--min-steps is above --steps; raise --steps or leave it out")
