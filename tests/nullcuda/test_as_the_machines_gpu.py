@@ -10,6 +10,7 @@ import pytest
 from torchleak import nullcuda
 from torchleak.environments.cache import use_environment
 from torchleak.explain.investigation import explain
+from torchleak.explain.point import look_at
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
 from torchleak.peak import measure
@@ -60,6 +61,18 @@ def test_the_leak_is_measured_and_explained_on_the_gpu(with_gpu):
     assert (result.record.device, result.record.bytes_per_step) == ("cuda", 64 * 64 * 4)
     site = explain(request, with_gpu, result).sites[0]
     assert (site.counter, site.line) == ("device_allocated", 6)
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_what_is_alive_is_seen_on_the_device_in_use(with_gpu, device):
+    source = f"""
+        assert not torch.cuda.is_initialized()
+        kept = torch.ones(1 << 20, device="{device}")
+    """
+    found, _ = look_at(None, request_for(source), with_gpu)
+    assert (found.device, found.raised, found.missing) == (device, None, [])
+    assert found.sites[0].line == 4
+    assert found.device_allocated_bytes == (4 * MIB if device == "cuda" else None)
 
 
 def test_cuda_is_not_started_and_torchs_own_questions_do_not_count(with_gpu, real_python):

@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import subprocess
 import sys
 from pathlib import Path
 
@@ -166,6 +167,15 @@ def test_ranks_on_different_devices(program, check):
     answer = check("--", "sh", "-c", command, GPUS="1")
     assert (answer["device"], answer["bytes_per_step"]) == ("cuda", 4096)
     assert [process["device"] for process in answer["processes"]] == ["cpu", "cuda"]
+
+
+@pytest.mark.parametrize(("gpus", "device"), [("1", "cuda"), ("0", "cpu")])
+def test_watch_names_the_device(program, gpus, device):
+    program(USUAL_IDIOM)
+    command = ["torchleak", "watch", "--device=auto", "--report=job.json", "--", "python"]
+    variables = {**os.environ, "GPUS": gpus}
+    subprocess.run([sys.executable, "-m", *command, "train.py"], env=variables, check=True)
+    assert json.loads(Path("job.json").read_text())["device"] == device
 
 
 def test_a_gpu_that_cannot_be_hidden_is_not_called_cpu(program, check):

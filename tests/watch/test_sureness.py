@@ -6,6 +6,7 @@ import tracemalloc
 import msgspec
 import pytest
 
+from torchleak.measuring.process_tree import Room, host_room
 from torchleak.measuring.request import Request
 from torchleak.protocol.jobs import Identity, Step
 from torchleak.protocol.messages import Environment, Hello, Raised
@@ -19,7 +20,6 @@ from torchleak.verdict.judge import Exhaustion
 from torchleak.verdict.series import Clock, Loop, Pass
 from torchleak.watch.job import MOST_PROCESSES, WatchedJob
 from torchleak.watch.process import Rules
-from torchleak.watch.room import Room, host_room
 from torchleak.watch.track import Track
 
 HOUR, BASE, ROOM = 3600, 300 * MIB, Room(16 * GIB)

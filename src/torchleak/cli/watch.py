@@ -1,7 +1,6 @@
 """`torchleak watch`: runs a job once, to its own end, and warns as soon as its growth is sure."""
 
 import argparse
-import dataclasses
 import json
 import math
 import time
@@ -13,6 +12,7 @@ from torchleak.cli.console import JSON_SCHEMA, notify
 from torchleak.cli.folders import choose_file
 from torchleak.cli.options import (
     add_capacity_option,
+    add_device_option,
     add_step_option,
     add_torch_options,
     any_size,
@@ -34,7 +34,6 @@ from torchleak.support.files import write_atomically
 from torchleak.support.masking import Mask
 from torchleak.targets.load import load_target
 from torchleak.targets.step import parse_step
-from torchleak.targets.target import DEVICES
 from torchleak.watch.job import State
 from torchleak.watch.process import Rules
 from torchleak.watch.relay import end_like
@@ -61,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tolerate", type=any_size, metavar="SIZE", help="growth per step that passes")
     add_step_option(parser)
     add("--loop", metavar="[FILE:]LINE", help="the loop whose iteration is a step")
-    add("--device", choices=DEVICES, help="default: the host, and any NVIDIA GPU that it uses")
+    add_device_option(parser)
     add("--keep-writes", action="store_true", help="on nullcuda too, where they are undone")
     add_capacity_option(parser)
     add_torch_options(parser)
@@ -81,13 +80,14 @@ def run(options: argparse.Namespace) -> int:
         mask_for(target),
         options.undoing,
     )
-    if reason := why_absent(options.device or "cpu"):
+    if reason := why_absent(options.device):
         raise Unavailable(reason)
     rules = Rules(options.budget, options.tolerate, is_told=bool(step.source))
     with Measurer(read_torch(options)) as measurer:
-        interpreter = measurer.interpreter(Request(target, options.device or "cpu"))
-        request = Request(target, options.device or "cuda", capacity=options.capacity)
-        request = dataclasses.replace(request, undoing=options.undoing)
+        request = Request(
+            target, options.device, capacity=options.capacity, undoing=options.undoing
+        )
+        interpreter = measurer.interpreter(request)
         is_named = bool(options.torch or options.python)
         status = watch(request, rules, interpreter, outputs.show, is_named=is_named)
     if status < 0 and not options.undoing.refusals:  # nothing is said after `end_like`

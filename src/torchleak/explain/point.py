@@ -77,7 +77,7 @@ def read_point(text: str, target: Target) -> Point | None:
 def look_at(point: Point | None, request: Request, measurer: Measurer) -> tuple[Inventory, Output]:
     """Of several processes: the first to reach the line, or the one that ends holding most."""
     job = Tracing(dataclasses.replace(request, timeout=max(request.step_timeout, LEAST_TIMEOUT)))
-    measurer.run(LookAt(point, "cpu" if request.device == "auto" else request.device), job)
+    measurer.run(LookAt(point, request.probed_device), job)
     reports = {pid: message for pid, message in job.messages if isinstance(message, Alive)}
     if not reports:
         reason = ". ".join([_why_not_reached(point, job), *notes_on_device(job)])

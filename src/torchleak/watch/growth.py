@@ -4,10 +4,10 @@ from bisect import bisect_right
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
+from torchleak.measuring.process_tree import Room
 from torchleak.verdict.judge import BYTE_COUNTERS
 from torchleak.verdict.process import Judgement
 from torchleak.verdict.series import Series
-from torchleak.watch.room import Room
 
 # Growth in stairs may be cut anywhere.
 _SHARE_OF_ITS_RATE, _SHARE_IN_EACH_PART = 0.75, 0.3

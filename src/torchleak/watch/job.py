@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchleak.measuring.failures import NAME_A_STEP
+from torchleak.measuring.process_tree import Room
 from torchleak.measuring.reading import identity
 from torchleak.measuring.request import Request
 from torchleak.protocol.messages import Environment, Hello, Message, Raised, Remarks
@@ -19,7 +20,6 @@ from torchleak.verdict.process import Judgement
 from torchleak.verdict.series import Series, describe_step
 from torchleak.watch.growth import Deadline
 from torchleak.watch.process import Rules, WatchedProcess
-from torchleak.watch.room import Room
 
 # A job may start new processes without end. Those that have been silent longest are forgotten.
 MOST_PROCESSES = 128
@@ -171,8 +171,8 @@ class WatchedJob:
             notes.append(f"In one process, {self._mishap}.")
         found = self.environment
         fields = identity(self._request, found.torch if found else None)
-        if fields["device"] == "cuda" and not any(map(_is_on_a_device, self.processes.values())):
-            fields["device"] = "cpu"
+        if self._request.probed_device in ("auto", "cuda"):
+            fields["device"] = next(filter(None, map(_gpu_of, self.processes.values())), "cpu")
         return Record(
             **fields,
             **dataclasses.asdict(finding),
@@ -237,8 +237,10 @@ def _worth(process: WatchedProcess) -> tuple[bool, float]:
     return process.sure is not None, process.latest.time if process.latest else 0.0
 
 
-def _is_on_a_device(process: WatchedProcess) -> bool:
-    return bool(process.latest and "device_allocated" in process.latest.values)
+def _gpu_of(process: WatchedProcess) -> str | None:
+    """Only on mps is the driver's memory read in a running job."""
+    values = process.latest.values if process.latest else {}
+    return "mps" if "device_driver" in values else "cuda" if "device_allocated" in values else None
 
 
 def _importance(state: ProcessState) -> tuple[bool, int, int]:

@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from torchleak.measuring.process_tree import host_room
 from torchleak.measuring.switchboard import Switchboard
 from torchleak.protocol.watching import APART_FILE
 from torchleak.support.files import write_atomically
 from torchleak.support.progress import log
 from torchleak.watch.job import State, WatchedJob
-from torchleak.watch.room import host_room
 
 _SECONDS_BETWEEN_VERDICTS = 0.5
 _SHARE_OF_A_CORE = 0.01

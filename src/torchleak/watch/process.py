@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from torchleak.measuring.process_tree import Room
 from torchleak.protocol.jobs import Identity
 from torchleak.protocol.watching import Sighting
 from torchleak.support.units import format_bytes
@@ -14,7 +15,6 @@ from torchleak.verdict.series import TRAINING, Clock, Series
 from torchleak.verdict.tolerance import tolerated
 from torchleak.watch.allowance import SIZEABLE, without_ordinary_growth
 from torchleak.watch.growth import Growth, naming_live_bytes
-from torchleak.watch.room import Room
 from torchleak.watch.track import Track
 
 # In budgets: the shortest stretch that is judged, and the wait for a first epoch to end.

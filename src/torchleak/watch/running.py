@@ -44,7 +44,7 @@ def watch(
             guard = Guard(journal, not undoing.keeps_writes, True) if is_trial else None
             try:
                 folder = _make_folder(held)
-                job = Job(Watch(), workload, request.device, guard=guard)
+                job = Job(Watch(), workload, request.probed_device, guard=guard)
                 (folder / JOB_FILE).write_bytes(encode(job))
                 listener = Listener(WatchedJob(request, rules), folder, show)
             except OSError as error:

@@ -44,13 +44,15 @@ def record_stacks(task: object = None) -> bool:
     """False before torch 1.13, whose allocator cannot."""
     import torch
 
-    record = getattr(torch.cuda.memory, "_record_memory_history", None)
+    memory = getattr(getattr(torch, "cuda", None), "memory", None)
+    record = getattr(memory, "_record_memory_history", None)
     if record is None:
         return False
+    # Recording starts CUDA, so it waits until the program has.
     if torch.__version__ < (2, 1):
-        record(True)
+        torch.cuda._lazy_call(lambda: record(True))
     else:
-        record("state", context="state", stacks="python")
+        torch.cuda._lazy_call(lambda: record("state", context="state", stacks="python"))
     keep_backward_on_this_thread()
     return True
 

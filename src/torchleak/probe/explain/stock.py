@@ -21,6 +21,7 @@ from torchleak.probe.explain.letting_go import FreedBytes, Suspect, disarm_final
 from torchleak.probe.explain.naming import chain_to
 from torchleak.probe.explain.roots import Root, find_roots
 from torchleak.probe.failure import summarise
+from torchleak.probe.gpu_use import gpu_use
 from torchleak.probe.observers import identify_process
 from torchleak.protocol.findings import LiveStack
 from torchleak.protocol.holdings import Alive, Holding, HoldingKind
@@ -39,9 +40,7 @@ class Stocktaking:
     def __init__(self, device_name: str, channel: Channel) -> None:
         self._device_name, self._pid = device_name, os.getpid()
         self._missing: list[str] = []
-        self._has_device_stacks = device_name.endswith("cuda") and record_stacks()
-        if device_name != "cpu" and not self._has_device_stacks:
-            self._missing.append("The sites on the device are missing: it records no stacks.")
+        self._has_device_stacks = device_name not in ("cpu", "mps") and record_stacks()
         self._capture: Capture | None = None
         try:
             self._capture = Capture(channel, only_totals=True)
@@ -50,12 +49,15 @@ class Stocktaking:
             self._missing.append(f"The sites of host memory are missing: {why}.")
 
     def report(self, channel: Channel, error: BaseException | None) -> None:
-        stacks = self._host_stacks()
-        in_use = self._device_name == "mps" or has_started_cuda()
-        device = open_device(self._device_name, tried=True) if in_use else Device()
+        name = (gpu_use.find() or "cpu") if self._device_name == "auto" else self._device_name
+        stacks = self._host_stacks(name)
+        in_use = name == "mps" or (name != "cpu" and has_started_cuda())
+        device = open_device(name, tried=True) if in_use else Device()
         device.synchronize()
         counters, cached = device.read(), device.read_stranded().get("stranded", 0)
-        if in_use and self._has_device_stacks:
+        if name == "mps" or (name != "cpu" and not self._has_device_stacks):
+            self._missing.append("The sites on the device are missing: it records no stacks.")
+        elif in_use:
             stacks += [LiveStack(DEVICE, frames, [size]) for frames, size in live_stacks().items()]
         channel.send(Progress())
 
@@ -65,7 +67,7 @@ class Stocktaking:
             variables, roots, pinned = _variables(error)
         holdings += [holding for holding, _ in variables]
         holdings.append(Holding("allocator_cache", "device_reserved", cached))
-        if has_started_cuda():
+        if in_use and name != "mps":
             holdings += self._kept_by_cuda(device, pinned)
         if counters:
             counters["device_reserved"] = counters[DEVICE] + cached
@@ -80,14 +82,16 @@ class Stocktaking:
         _weigh_by_letting_go(variables, roots, meter, channel)
         channel.send(found)
 
-    def _host_stacks(self) -> list[LiveStack]:
+    def _host_stacks(self, device_name: str) -> list[LiveStack]:
         if self._capture is None:
             return []
         if os.getpid() != self._pid:
             self._missing.append("The sites of host memory are missing: a fork is not traced.")
             return []
         # A driver maps host addresses for device memory.
-        return self._capture.live_stacks(with_mappings=self._device_name == "cpu")
+        return self._capture.live_stacks(
+            with_mappings=device_name == "cpu" and not has_started_cuda()
+        )
 
     def _kept_by_cuda(self, device: Device, pinned_in_use: int) -> list[Holding]:
         before = device.read()[DEVICE]
