@@ -15,7 +15,7 @@ from torchleak.probe.explain.graph import Graph, references
 from torchleak.probe.explain.growth import Growth
 from torchleak.probe.origin import origin_of
 from torchleak.probe.program import compiler
-from torchleak.probe.program.hooks import with_tracer
+from torchleak.probe.program.events import trace_frame
 from torchleak.protocol.findings import Frame
 
 _Line = Tuple[str, str, int]
@@ -93,7 +93,7 @@ class LineWatch:
             self._is_on = False
             sys.settrace(self._other_tracer)
         for frame, tracer in self._before:
-            frame.f_trace = with_tracer(frame, tracer)
+            trace_frame(frame, tracer)
         slots, self._slots, self._watched, self._before = self._slots, {}, [], []
         return {
             address: Frame(*line, "user")
@@ -123,8 +123,7 @@ class LineWatch:
             threading.get_ident(): sys._getframe(1),
         }.values():
             for frame in _users_frames(innermost):
-                self._before.append((frame, frame.f_trace))
-                frame.f_trace = with_tracer(frame, self._on_line)
+                self._before.append((frame, trace_frame(frame, self._on_line)))
         self._is_on = True
         sys.settrace(self.on_call)
 

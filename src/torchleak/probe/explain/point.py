@@ -19,7 +19,7 @@ from torchleak.probe.leaving import tidy_up
 from torchleak.probe.observers import Release, Setting
 from torchleak.probe.origin import origin_of
 from torchleak.probe.program import compiler
-from torchleak.probe.program.hooks import with_tracer
+from torchleak.probe.program.events import trace_frame
 from torchleak.probe.sampler import Counter
 from torchleak.protocol.holdings import LookAt
 from torchleak.protocol.jobs import FOLDER_VARIABLE
@@ -65,7 +65,7 @@ class _Wait:
         for method in ("_on_call", "_in_file", "_in_main"):
             compiler.never_compile(self, method)
         for frame, _ in traceback.walk_stack(sys._getframe()):
-            frame.f_trace = with_tracer(frame, self._on_call(frame, "call", None))
+            trace_frame(frame, self._on_call(frame, "call", None))
         sys.settrace(self._on_call)
         if self._point:
             threading.settrace(self._on_call)

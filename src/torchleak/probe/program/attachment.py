@@ -152,8 +152,7 @@ class _Attachment:
         return self._observer
 
     def _run_main(self, code: CodeType) -> None:
-        is_target = code.co_filename == self._program.path and os.getpgrp() == os.getpid()
-        if not is_target:
+        if os.getpgrp() != os.getpid():  # the program has started its own file again
             exec(code, vars(sys.modules["__main__"]))
             return
         script, pid = Script(code), os.getpid()

@@ -7,13 +7,14 @@ import inspect
 from typing import Any, Callable
 
 from torchleak.probe.program.imports import after_import
+from torchleak.probe.program.skipped_like_importlib_bootstrap import wrap
 from torchleak.probe.program.steps import Steps
 
 
 def count_calls_of(function: str, steps: Steps, complain: Callable[[str], object]) -> None:
     module_name, path = function.split(":")
 
-    def wrap(module: Any) -> None:
+    def count(module: Any) -> None:
         *owners, name = path.split(".")
         try:
             owner = functools.reduce(getattr, owners, module)
@@ -21,12 +22,7 @@ def count_calls_of(function: str, steps: Steps, complain: Callable[[str], object
         except AttributeError:
             complain(f"--step: {module_name} has no {path}; check the name")
             return
-        report = steps.report
-
-        @functools.wraps(original)
-        def counted(*args: Any, **kwargs: Any) -> Any:
-            report("function", before=True)
-            return original(*args, **kwargs)
+        counted = wrap(original, lambda _: steps.report("function", before=True))
 
         @functools.wraps(original)
         async def awaited(*args: Any, **kwargs: Any) -> Any:
@@ -36,4 +32,4 @@ def count_calls_of(function: str, steps: Steps, complain: Callable[[str], object
         is_bound = isinstance(inspect.getattr_static(owner, name), (staticmethod, classmethod))
         setattr(owner, name, staticmethod(hook) if is_bound else hook)
 
-    after_import(module_name, wrap)
+    after_import(module_name, count)

@@ -8,11 +8,16 @@ import sys
 import threading
 import weakref
 from types import CodeType, FrameType
-from typing import Any, Callable
+from typing import Callable
 
-from torchleak.probe.program import compiler
+from torchleak.probe.cpython import first_argument
+from torchleak.probe.program import compiler, events
+from torchleak.probe.program.lengths import items_left
+from torchleak.probe.program.skipped_like_importlib_bootstrap import End, wrap
 from torchleak.probe.program.steps import RunningLoop, Steps
 
+_BEFORE_CALLS = ("before_backward", "before_model", "before_pass", "before_batch")
+_AFTER_CALLS = ("_backward_ended", "_batch_ended")
 _is_method: dict[CodeType, bool] = {}
 
 
@@ -20,18 +25,16 @@ def install_hooks(steps: Steps) -> Callable[[], object]:
     """Call it after `import torch`. It returns the function that takes the hooks out again."""
     hooks = _Hooks(steps)
     undo: list[Callable[[], object]] = []
-    for module, owner, name, wrap in (
-        ("torch.nn.modules.module", "Module", "__call__", hooks.around_model),
-        ("torch", "autograd", "backward", hooks.around_backward),
-        ("torch.utils.data.dataloader", "DataLoader", "__iter__", hooks.around_pass),
-        ("torch.utils.data.dataloader", "_BaseDataLoaderIter", "__next__", hooks.around_batch),
+    for module, owner, name, begin in (
+        ("torch.nn.modules.module", "Module", "__call__", hooks.before_model),
+        ("torch", "autograd", "backward", hooks.before_backward),
+        ("torch.utils.data.dataloader", "DataLoader", "__iter__", hooks.before_pass),
+        ("torch.utils.data.dataloader", "_BaseDataLoaderIter", "__next__", hooks.before_batch),
     ):
         holder = getattr(sys.modules.get(module), owner, None)
         if holder is not None:
             original = getattr(holder, name)
-            hook = wrap(original)
-            compiler.hide(hook)
-            setattr(holder, name, functools.wraps(original)(hook))
+            setattr(holder, name, wrap(original, begin))
             undo.append(functools.partial(setattr, holder, name, original))
     if "torch.optim.optimizer" in sys.modules:
         optimizers = importlib.import_module("torch.optim.optimizer")
@@ -49,10 +52,7 @@ def outermost_model_method(frame: FrameType | None) -> FrameType | None:
         code = frame.f_code
         if code.co_argcount and code.co_varnames[0] == "self":
             if code not in _is_method:
-                variables = frame.f_locals
-                _is_method[code] = issubclass(type(variables.get("self")), module)
-                if sys.version_info < (3, 13):  # where it is a copy that would keep them alive
-                    variables.clear()
+                _is_method[code] = issubclass(type(first_argument(frame)), module)
             if _is_method[code]:
                 found = frame
         frame = frame.f_back
@@ -90,83 +90,61 @@ class _Hooks:
         self._in_backward = False
         self._optimized_at = self._called_at = self._loaded_at = 0
         self._has_optimizer = False
-        for method in ("_model_begins", "_model_ended", "_optimizer_ended"):
+        compiler.hide(events.Mark.__call__, *(vars(_Hooks)[name] for name in _BEFORE_CALLS))
+        for method in ("_model_begins", "_model_ended", "_optimizer_ended", *_AFTER_CALLS):
             compiler.never_compile(self, method)
-        compiler.hide(_Seen.__call__)
 
     def after_optimizer(self, optimizer: object, args: object, kwargs: object) -> None:
         if not compiler.is_tracing():
             self._optimizer_ended(optimizer)
 
-    def around_backward(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        steps = self._steps
+    def before_backward(self, tensors: object) -> End | None:
+        # A checkpoint's backward pass runs inside another, on a device's own thread.
+        if self._in_backward or self._steps.thread.is_in_call:
+            return None
+        self._in_backward = self._steps.thread.is_in_call = True
+        return self._backward_ended
 
-        def backward(*args: Any, **kwargs: Any) -> Any:
-            # A checkpoint's backward pass runs inside another, on a device's own thread.
-            if compiler.is_tracing() or self._in_backward or steps.thread.is_in_call:
-                return original(*args, **kwargs)
-            self._in_backward = steps.thread.is_in_call = True
-            try:
-                result = original(*args, **kwargs)
-            finally:
-                self._in_backward = steps.thread.is_in_call = False
+    def before_model(self, model: object) -> End | None:
+        if self._steps.thread.is_in_call or self._in_backward:
+            return None
+        return self._model_begins(model, sys._getframe(2))
+
+    def before_pass(self, loader: object) -> End | None:
+        steps = self._steps
+        if steps.thread.is_in_call:
+            return None
+        steps.loader_passes += 1
+        steps.loader = RunningLoop(None, None)
+        return bool  # so that the workers that it forks follow no loops
+
+    def before_batch(self, iterator: object) -> End | None:
+        if self._steps.thread.is_in_call:
+            return None
+        self._steps.thread.is_in_call = True  # a transform may be a module, and is no model
+        return functools.partial(self._batch_ended, iterator)
+
+    def _backward_ended(self, has_returned: bool) -> None:
+        steps = self._steps
+        self._in_backward = steps.thread.is_in_call = False
+        if has_returned:
             follows_optimizer = self._has_optimizer and self._optimized_at == steps.backward_passes
             steps.backward_passes += 1
             steps.work += 1
             if steps.only or not follows_optimizer:
                 steps.report("backward")
-            return result
 
-        return backward
-
-    def around_model(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        steps, thread = self._steps, self._steps.thread
-
-        def __call__(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if compiler.is_tracing() or thread.is_in_call or self._in_backward:
-                return original(model, *args, **kwargs)
-            is_whole_call = self._model_begins(sys._getframe(1))
-            try:
-                result = original(model, *args, **kwargs)
-            finally:
-                thread.is_in_call = False
-                steps.calls.discard(threading.get_ident())
-            if is_whole_call:
-                self._model_ended(model)
-            return result
-
-        return __call__
-
-    def around_pass(self, original: Callable[..., Any]) -> Callable[..., Any]:
+    def _batch_ended(self, iterator: object, has_returned: bool) -> None:
         steps = self._steps
-
-        def __iter__(loader: Any) -> Any:
-            if not compiler.is_tracing() and not steps.thread.is_in_call:
-                steps.loader_passes += 1
-                steps.loader = RunningLoop(None, None, length_of(loader))
-            return original(loader)
-
-        return __iter__
-
-    def around_batch(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        steps = self._steps
-
-        def __next__(iterator: Any) -> Any:
-            if compiler.is_tracing() or steps.thread.is_in_call:
-                return original(iterator)
-            steps.thread.is_in_call = True  # a transform may be a module, and is no model
-            try:
-                batch = original(iterator)
-            finally:
-                steps.thread.is_in_call = False
-            if steps.loader:
-                steps.loader.count(steps.now())
+        steps.thread.is_in_call = False
+        if has_returned:
+            if loader := steps.loader:
+                loader.count(steps.now())
+                if loader.done <= 2:
+                    loader.measure(loader.done, items_left(iterator))
             only_loads, self._loaded_at = self._loaded_at == steps.work, steps.work
             if steps.only or only_loads:
                 steps.report("batch")
-            return batch
-
-        return __next__
 
     def _optimizer_ended(self, optimizer: object) -> None:
         steps = self._steps
@@ -177,21 +155,23 @@ class _Hooks:
         if not again and self._optimizers.is_completed_by(optimizer):
             steps.report("optimizer")
 
-    def _model_begins(self, caller: FrameType) -> bool:
-        """False for a forward pass inside a model's method. The next call shows that one's end."""
+    def _model_begins(self, model: object, caller: FrameType) -> End:
+        """A forward pass inside a model's method is no step. The next call shows that one's end."""
         steps = self._steps
         steps.work += 1
         method = outermost_model_method(caller)
-        if method and not isinstance(method.f_trace, _Seen):
-            method.f_trace = _Seen(method.f_trace)
+        if method and not (mark := events.mark_of(method)).is_seen:
+            mark.is_seen = True
             self._report_model(before=True)
         with steps.gate:
             steps.thread.is_in_call = True
             steps.calls.add(threading.get_ident())
-        return method is None
+        return functools.partial(self._model_ended, None if method else model)
 
-    def _model_ended(self, model: object) -> None:
-        if self._models.is_completed_by(model):
+    def _model_ended(self, whole: object, has_returned: bool) -> None:
+        self._steps.thread.is_in_call = False
+        self._steps.calls.discard(threading.get_ident())
+        if has_returned and whole is not None and self._models.is_completed_by(whole):
             self._report_model(before=False)
 
     def _report_model(self, *, before: bool) -> None:
@@ -199,28 +179,3 @@ class _Hooks:
         trains, self._called_at = self._called_at != steps.backward_passes, steps.backward_passes
         if steps.only or not trains:
             steps.report("model", before=before)
-
-
-class _Seen:
-    """The one mark that ends with a frame, and keeps none of it. Its own tracer still runs."""
-
-    def __init__(self, tracer: Any) -> None:
-        self._tracer = tracer
-
-    def __call__(self, frame: FrameType, event: str, argument: object) -> None:
-        if self._tracer:
-            self._tracer(frame, event, argument)
-
-
-def with_tracer(frame: FrameType, tracer: Any) -> Any:
-    """The value for a running frame's `f_trace` that keeps its mark, if it has one."""
-    return _Seen(tracer) if isinstance(frame.f_trace, _Seen) else tracer
-
-
-def length_of(iterable: Any) -> int | None:
-    try:
-        if type(iterable) is enumerate:
-            iterable = iterable.__reduce__()[1][0]
-        return len(iterable) if hasattr(iterable, "__len__") else int(iterable.__length_hint__())
-    except Exception:
-        return None

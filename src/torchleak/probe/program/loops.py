@@ -1,70 +1,195 @@
-"""Watches the loops of the user's file run. No iteration is ever skipped, and none is added."""
+"""Follows the loops of the user's file, from the lines that Python reports as they run."""
 
 from __future__ import annotations
 
+import os
 import sys
-import threading
 from contextvars import ContextVar
 from types import CodeType, FrameType
-from typing import Any
 
-from torchleak.probe.processes import has_children
-from torchleak.probe.program import compiler
-from torchleak.probe.program.hooks import length_of, outermost_model_method
-from torchleak.probe.program.instrument import Site, instrument
+from torchleak.probe.cpython import loop_iterator
+from torchleak.probe.program import compiler, events
+from torchleak.probe.program.hooks import outermost_model_method
+from torchleak.probe.program.lengths import items_left, left_in_a_list
+from torchleak.probe.program.sites import Layout, Site, find_sites, lay_out
 from torchleak.probe.program.steps import RunningLoop, Steps
+from torchleak.probe.program.waiting import waits_for_nothing
 from torchleak.verdict.series import Loop
 
 # A loop over a list this short tries cases, such as sizes or dtypes: no two are the same step.
 _MOST_CASES = 16
-_LISTS: tuple[type, ...] = (list, tuple, dict, type({}.items()), type({}.values()), type({}.keys()))
 _case: ContextVar[tuple[int, ...]] = ContextVar("case", default=())
-_active: Loops | None = None
 
 
-def are_watched() -> bool:
-    """Instrumented code imports this module: torch.compile and cloudpickle can follow that."""
-    return not compiler.is_tracing() and _active is not None and not _active.steps.thread.is_in_call
+class _Entered:
+    """A loop statement that is being executed, whether or not its iterations are steps."""
 
+    def __init__(
+        self, site: Site, frame: int, outer: _Entered | None, around: RunningLoop | None
+    ) -> None:
+        self.site, self.frame, self.outer = site, frame, outer
+        self.around, self.case = around, _case.get()
+        self.running: RunningLoop | None = None
+        self.cases_left = 0
+        self.is_in_iteration = False
 
-def watcher(index: int) -> Any:
-    assert _active is not None
-    # A function that was pickled in another process knows that one's loops.
-    return _active.watcher(index) if index < len(_active.sites) else UNWATCHED
+    def has_more_cases(self) -> bool:
+        return self.cases_left > 0 or bool(self.outer and self.outer.has_more_cases())
 
 
 class Loops:
+    """It keeps no frame, since that would keep the frame's variables alive."""
+
+    ends_idle_programs = True
+
     def __init__(self, steps: Steps) -> None:
-        global _active
         self.steps = steps
-        self.sites: list[Site] = []
-        self.entered: ContextVar[_Entered | None] = ContextVar("entered", default=None)
-        _active = self
-        compiler.hide(are_watched)
+        self.endings: tuple[str, ...] = ()
+        self._sites: dict[str, list[Site]] = {}
+        self._layouts: dict[int, Layout] = {}
+        self._entered: ContextVar[_Entered | None] = ContextVar("entered", default=None)
 
-    def compile(self, source: str | bytes, path: str, only: int | None = None) -> CodeType:
-        try:
-            return instrument(source, path, self.sites, only)
-        except (SyntaxError, RecursionError):  # such as a `global` inside a loop
-            return compile(source, path, "exec", dont_inherit=True)
+    def watch(self, path: str, source: str | bytes, only: int | None = None) -> None:
+        """Before the file runs. Follows all loops that may be a step, or `only` that line's."""
+        real = os.path.realpath(path)
+        if real not in self._sites and (sites := find_sites(source, path, only)):
+            is_first, self._sites[real] = not self._sites, sites
+            self.endings += (os.path.basename(path), os.path.basename(real))
+            if is_first:
+                compiler.hide(Loops.at_line, Loops.at_exit, Loops.at_jump_back, Loops.has_loops)
+                for method in ("_lay_out", "_move", "_leave"):
+                    compiler.never_compile(self, method)
+                events.start(self)
 
-    def watcher(self, index: int) -> Any:
-        return _Watcher(self, self.sites[index])
+    def has_loops(self, code: CodeType) -> bool:
+        return bool((self._layouts.get(id(code)) or self._lay_out(code)).inside)
 
-    def locate(self, site: Site, frame: FrameType, around: RunningLoop | None) -> Loop:
-        in_model = outermost_model_method(frame) is not None
+    def can_afford(self, events: int) -> bool:
+        return True
+
+    def at_jump_back(self, code: CodeType, offset: int) -> bool:
+        return offset in self._layouts[id(code)].restarts
+
+    def at_line(self, frame: FrameType, line: int, offset: int | None) -> bool:
+        layout = self._layouts.get(id(frame.f_code))
+        if layout is None or self.steps.thread.is_in_call:
+            return True
+        entered, inside = self._entered.get(), layout.inside.get(line)
+        if entered is None:
+            is_unchanged = inside is None
+        else:
+            is_unchanged = inside is not None and inside[-1] is entered.site
+            is_unchanged = is_unchanged and entered.frame == id(frame)
+        if not is_unchanged or offset in layout.restarts:
+            self._move(frame, layout, line, offset)
+        elif entered:
+            entered.is_in_iteration = True
+        return line not in layout.muted
+
+    def at_exit(self, frame: FrameType, *, has_returned: bool) -> None:
+        entered = self._entered.get()
+        while entered and entered.frame != id(frame):
+            entered = entered.outer
+        while entered and entered.frame == id(frame):
+            self._leave(entered, counts=has_returned)
+            entered = entered.outer
+
+    def is_followed(self, site: Site) -> bool:
+        return True
+
+    def _lay_out(self, code: CodeType) -> Layout:
+        sites = self._sites.get(os.path.realpath(code.co_filename), [])
+        layout = self._layouts[id(code)] = lay_out(code, sites, self.is_followed)
+        return layout
+
+    def _move(self, frame: FrameType, layout: Layout, line: int, offset: int | None) -> None:
+        restarted = None if offset is None else layout.restarts.get(offset)
+        line = line or (restarted.line if restarted else 0)
+        entered = self._entered.get()
+        while entered and entered.frame != id(frame):
+            entered = entered.outer
+        while entered and entered.frame == id(frame) and entered.site is not restarted:
+            is_inside_the_restarted = restarted is not None and entered.site.line > restarted.line
+            if entered.site.line <= line <= entered.site.last_line and not is_inside_the_restarted:
+                break
+            self._leave(entered, counts=sys.exc_info()[1] is None)
+            entered = entered.outer
+        inside = layout.inside.get(line, ())
+        if entered and entered.frame == id(frame):
+            self._come_back_to(entered)
+            site = entered.site
+            if site is restarted or (line < site.first_line and entered.is_in_iteration):
+                self._between_iterations(entered, frame)
+            entered.is_in_iteration |= site in inside
+            inside = tuple(each for each in inside if each.line > site.line)
+        for site in inside:
+            self._enter(site, frame, is_innermost=site is inside[-1])
+
+    def _come_back_to(self, entered: _Entered) -> None:
+        """A coroutine that an exception has ended may have left its loops behind."""
+        while (inner := self._entered.get()) and inner is not entered:
+            self._leave(inner, counts=False)
+
+    def _enter(self, site: Site, frame: FrameType, *, is_innermost: bool) -> None:
+        if site.only_waits and self.ends_idle_programs and waits_for_nothing(frame, self.steps):
+            raise SystemExit  # it is kept alive for a look at `top`, and its work is done
+        entered = _Entered(site, id(frame), self._entered.get(), self.steps.loop.get())
+        # A loop of one line is entered before it has an iterator, so only its text can tell.
+        has_iterator = site.is_for and site.first_line > site.line and is_innermost
+        iterator = loop_iterator(frame) if has_iterator else None
+        left = left_in_a_list(iterator)
+        items = site.items_listed(frame.f_globals) if left is None else left + 1
+        if items is not None and items < _MOST_CASES and not self.steps.only:
+            entered.cases_left = items
+        else:
+            entered.running = RunningLoop(self._locate(site, frame, entered.around), entered.around)
+            entered.running.measure(1, items_left(iterator))
+            self.steps.loop.set(entered.running)
+        del iterator
+        self._entered.set(entered)
+        self._between_iterations(entered)
+        entered.is_in_iteration = True
+
+    def _leave(self, entered: _Entered, *, counts: bool) -> None:
+        """An iteration that `break` or `return` cuts short `counts`; one that fails does not."""
+        if counts and entered.is_in_iteration and not entered.site.ends_on_a_restart:
+            self._between_iterations(entered)
+        self._entered.set(entered.outer)
+        self.steps.loop.set(entered.around)
+        _case.set(entered.case)
+
+    def _between_iterations(self, entered: _Entered, frame: FrameType | None = None) -> None:
+        """Before the next fetch: a DataLoader's workers end on the one that finds nothing."""
+        running, steps = entered.running, self.steps
+        entered.is_in_iteration = False
+        if running is None:
+            entered.cases_left -= 1
+            _case.set((*entered.case, entered.cases_left))
+        elif steps.loop.get() is running:  # not so in a child that was forked inside it
+            if frame and entered.site.is_for and running.done <= 2:
+                running.measure(running.done, items_left(loop_iterator(frame)))
+            outer = running.around
+            while outer:
+                if counter := outer.counters.get("loop"):
+                    counter.inner_iterations += 1
+                outer = outer.around
+            steps.report("loop", before=True)
+            running.count(steps.now())
+
+    def _locate(self, site: Site, frame: FrameType, around: RunningLoop | None) -> Loop:
         if self.steps.only:
             return Loop(site.file, site.line)
+        in_model = outermost_model_method(frame) is not None
         if around:
             return Loop(site.file, site.line, around.loop, in_model=in_model)
         callers = []
         caller = frame.f_back
         while caller:
-            if caller.f_code.co_filename == site.file:
+            if caller.f_code.co_filename == frame.f_code.co_filename:
                 callers.append(caller.f_lineno)
             caller = caller.f_back
         lines = {site.line, *callers}
-        cases = self.entered.get()
+        cases = self._entered.get()
         more_cases = bool(cases and cases.has_more_cases())
         return Loop(
             site.file,
@@ -76,129 +201,3 @@ class Loops:
             before_loop=not site.is_endless and (more_cases or bool(lines & site.loop_follows)),
             in_model=in_model,
         )
-
-
-class _Entered:
-    """A loop statement that is being executed, whether or not its iterations are steps."""
-
-    def __init__(self, outer: _Entered | None, around: RunningLoop | None) -> None:
-        self.outer, self.around, self.case = outer, around, _case.get()
-        self.running: RunningLoop | None = None
-        self.cases_left = 0
-        self.is_in_iteration = False
-
-    def has_more_cases(self) -> bool:
-        return self.cases_left > 0 or bool(self.outer and self.outer.has_more_cases())
-
-
-class _Watcher:
-    def __init__(self, loops: Loops, site: Site) -> None:
-        self._loops, self._steps, self._site = loops, loops.steps, site
-
-    def __enter__(self) -> None:
-        self._loops.entered.set(_Entered(self._loops.entered.get(), self._steps.loop.get()))
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        entered = self._loops.entered.get()
-        if entered:
-            if kind is None and entered.is_in_iteration:  # it was left by `break` or `return`
-                self.between_iterations(entered)
-            self._loops.entered.set(entered.outer)
-            self._steps.loop.set(entered.around)
-            _case.set(entered.case)
-
-    def over(self, iterable: Any) -> Any:
-        entered, length = self._loops.entered.get(), length_of(iterable)
-        assert entered is not None
-        if type(iterable) in _LISTS and len(iterable) < _MOST_CASES and not self._steps.only:
-            entered.cases_left = len(iterable)
-        else:
-            self._begin(entered, sys._getframe(1), length)
-        return _Iterator(self, entered, iter(iterable))
-
-    def over_async(self, iterable: Any) -> Any:
-        entered = self._loops.entered.get()
-        assert entered is not None
-        self._begin(entered, sys._getframe(1), None)
-        return _Iterator(self, entered, iterable.__aiter__())
-
-    def goes_on(self) -> bool:
-        entered = self._loops.entered.get()
-        assert entered is not None
-        if entered.running is None:
-            if self._site.only_waits and threading.active_count() == 1 and not has_children():
-                raise SystemExit  # it is kept alive for a look at `top`, and its work is done
-            self._begin(entered, sys._getframe(1), None)
-        self.between_iterations(entered)
-        return True
-
-    def begins(self) -> bool:
-        entered = self._loops.entered.get()
-        assert entered is not None
-        entered.is_in_iteration = True
-        return True
-
-    def between_iterations(self, entered: _Entered) -> None:
-        running, entered.is_in_iteration = entered.running, False
-        if running is None:
-            entered.cases_left -= 1
-            _case.set((*entered.case, entered.cases_left))
-        elif self._steps.loop.get() is running:  # not so in a child that was forked inside it
-            outer = running.around
-            while outer:
-                if counter := outer.counters.get("loop"):
-                    counter.inner_iterations += 1
-                outer = outer.around
-            self._steps.report("loop", before=True)
-            running.count(self._steps.now())
-
-    def _begin(self, entered: _Entered, frame: FrameType, length: int | None) -> None:
-        loop = self._loops.locate(self._site, frame, entered.around)
-        entered.running = RunningLoop(loop, entered.around, length)
-        self._steps.loop.set(entered.running)
-
-
-class _Unwatched:
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        pass
-
-    def over(self, iterable: Any) -> Any:
-        return iterable
-
-    def goes_on(self) -> bool:
-        return True
-
-    over_async, begins = over, goes_on
-
-
-UNWATCHED = _Unwatched()
-
-
-class _Iterator:
-    """Not a generator, which would keep the last item alive.
-
-    It reports before fetching, so the last reading is like the others: a DataLoader's workers
-    end only on the fetch that finds nothing.
-    """
-
-    def __init__(self, watcher: _Watcher, entered: _Entered, iterator: Any) -> None:
-        self._watcher, self._entered, self._iterator = watcher, entered, iterator
-
-    def __iter__(self) -> _Iterator:
-        return self
-
-    def __next__(self) -> Any:
-        self._watcher.between_iterations(self._entered)
-        item = next(self._iterator)
-        self._entered.is_in_iteration = True
-        return item
-
-    def __aiter__(self) -> _Iterator:
-        return self
-
-    def __anext__(self) -> Any:
-        self._watcher.between_iterations(self._entered)
-        return self._iterator.__anext__()

@@ -1,7 +1,8 @@
-"""Puts the watched code in place of a file's own, however Python comes to run that file."""
+"""Finds the file whose loops are followed, however Python comes to run it."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import runpy
 import sys
@@ -20,55 +21,58 @@ class Sources:
         if program.path and program.source is not None:
             register_source(program.path, program.source)
 
-    def install(self, run_main: Callable[[CodeType], None]) -> None:
-        """`run_main` is called in place of the file that Python was started with."""
+    def install(self, run_target: Callable[[CodeType], None] | None = None) -> None:
+        """`run_target` is called in place of a target file, whose text may be a notebook's."""
         started_with = sys.argv[0] if sys.argv else ""
-        if os.path.isfile(started_with) and self._watches(os.path.abspath(started_with)):
-            sys.path_hooks.insert(0, _MainFile(started_with, self.code_of, run_main).path_hook)
+        if run_target and os.path.abspath(started_with) == self._program.path:
+            sys.path_hooks.insert(0, _MainFile(started_with, self._compile, run_target).path_hook)
+        elif os.path.isfile(started_with):
+            self._watch_main(started_with)
         # `python -m`, and a spawned child, which runs its parent's main file again.
         runpy._get_module_details = self._for_module(runpy._get_module_details)  # type: ignore[attr-defined]
         runpy._get_code_from_file = self._for_path(runpy._get_code_from_file)  # type: ignore[attr-defined]
         if self._program.step.file:
-            SourceFileLoader.get_code = self._for_import(SourceFileLoader.get_code)  # type: ignore[method-assign]
+            self._watch(self._program.step.file)
 
-    def code_of(self, path: str) -> CodeType:
-        source: str | bytes | None = self._program.source if path == self._program.path else None
-        if source is None:
-            with open(path, "rb") as file:
-                source = file.read()
-        step = self._program.step
+    def _compile(self, path: str) -> CodeType:
+        assert self._program.source is not None
+        self._watch(path)
+        return compile(self._program.source, path, "exec", dont_inherit=True)
+
+    def _watch_main(self, path: str) -> None:
+        if path.endswith(".py") and origin_of(path := os.path.abspath(path)) == "user":
+            self._watch(path)
+
+    def _watch(self, path: str) -> None:
+        step, target = self._program.step, self._program.path
         named = step.line and (step.file is None or step.file == os.path.realpath(path))
-        if named or step.source in (None, "run"):
-            return self._loops.compile(source, path, step.line)
-        return compile(source, path, "exec", dont_inherit=True)
-
-    def _watches(self, path: str) -> bool:
-        return path == self._program.path or (path.endswith(".py") and origin_of(path) == "user")
+        if not named and step.source not in (None, "run"):
+            return
+        if target and self._program.source and os.path.realpath(target) == os.path.realpath(path):
+            self._loops.watch(target, self._program.source, step.line)
+            return
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            self._loops.watch(path, file.read(), step.line)
 
     def _for_module(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def module_details(*args: Any) -> Any:
             name, spec, code = original(*args)
-            watched = spec.origin and self._watches(spec.origin)
-            return name, spec, self.code_of(spec.origin) if watched else code
+            self._watch_main(spec.origin or "")
+            return name, spec, code
 
         return module_details
 
     def _for_path(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def code_from_file(*args: Any) -> Any:
-            path = os.path.abspath(os.fsdecode(args[-1]))
-            if not self._watches(path):
-                return original(*args)
-            # Before Python 3.12 it also took the module's name, and gave the path back.
-            return (self.code_of(path), args[-1]) if len(args) == 2 else self.code_of(path)
+            # Before Python 3.12 it took the module's name first, and gave the path back.
+            is_old = original.__code__.co_varnames[0] == "run_name"
+            path = os.path.abspath(os.fsdecode(args[is_old]))
+            if path == self._program.path:
+                return (self._compile(path), args[1]) if is_old else self._compile(path)
+            self._watch_main(path)
+            return original(*args)
 
         return code_from_file
-
-    def _for_import(self, original: Callable[..., Any]) -> Any:
-        def get_code(loader: SourceFileLoader, name: str) -> Any:
-            is_named = os.path.realpath(loader.path) == self._program.step.file
-            return self.code_of(loader.path) if is_named else original(loader, name)
-
-        return get_code
 
 
 class _MainFile:

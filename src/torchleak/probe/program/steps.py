@@ -19,12 +19,22 @@ _SECONDS_FOR_CALLS_TO_END = 1.0
 class RunningLoop:
     """One pass of a loop, from its first iteration to its last."""
 
-    def __init__(self, loop: Loop | None, around: RunningLoop | None, length: int | None) -> None:
-        self.loop, self.around, self.length = loop, around, length
+    def __init__(self, loop: Loop | None, around: RunningLoop | None) -> None:
+        self.loop, self.around = loop, around
+        self.length: int | None = None
+        self._first_left: int | None = None
         self.done = 0
         self.token = object()
         self.counters: dict[str, Counter | None] = {}
         self._started = 0.0
+
+    def measure(self, fetched: int, left: int | None) -> None:
+        """`left` is in its source's own items. The first two fetches tell how many make one."""
+        if fetched == 1:
+            self._first_left, self.length = left, None if left is None else 1 + left
+        elif fetched == 2 and left is not None and self._first_left is not None:
+            each = self._first_left - left
+            self.length = 2 + -(-left // each) if each > 0 else None if left else 2
 
     def count(self, now: float) -> None:
         self.done += 1
@@ -63,7 +73,7 @@ class Steps:
         self.calls: set[int] = set()
         self.gate = threading.RLock()
         self._counters: dict[Clock, Counter] = {}
-        self._outside = RunningLoop(None, None, None)
+        self._outside = RunningLoop(None, None)
         self.loop.set(None)
 
     def now(self) -> float:

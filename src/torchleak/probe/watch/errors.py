@@ -7,7 +7,6 @@ from types import TracebackType
 from typing import Iterator
 
 from torchleak.probe.origin import origin_of
-from torchleak.probe.program import sources
 
 
 def is_the_programs(error: BaseException) -> bool:
@@ -23,10 +22,7 @@ def remove_probe_frames(error: BaseException) -> None:
     for each in errors:
         kept: list[TracebackType] = []
         for entry in _entries(each.__traceback__):
-            file = entry.tb_frame.f_code.co_filename
-            if file == sources.__file__ and entry.tb_frame.f_code.co_name == "start":
-                kept = []  # runpy's frames, by which a script is reached only when it is watched
-            elif origin_of(file) != "probe":
+            if origin_of(entry.tb_frame.f_code.co_filename) != "probe":
                 kept.append(entry)
         trace = None
         for entry in reversed(kept):

@@ -41,7 +41,7 @@ class Lookout:
         self._program, self._device, self._folder = job.workload, job.device, folder
         self._steps = Steps(self._on_step, self._program.step.source)
         self._steps.waits_for_calls = False
-        self._loops = LightLoops(self._steps)
+        self._loops = LightLoops(self._steps, self._harmless, self._post)
         self._pacing = Pacing()
         self._gauge: Gauge | None = None
         self._model_hook: ModelHook | None = None
@@ -50,8 +50,7 @@ class Lookout:
     def install(self) -> None:
         with self._harmless():
             self._post()
-            main = Sources(self._program, self._loops)
-            main.install(lambda code: exec(code, vars(sys.modules["__main__"])))
+            Sources(self._program, self._loops).install()
             after_import("torch", self._on_torch)
             if function := self._program.step.function:
                 count_calls_of(function, self._steps, lambda why: self._post(Mishap(why)))

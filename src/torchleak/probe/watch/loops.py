@@ -1,46 +1,76 @@
-"""The file's loops, less those whose watching would slow the program down."""
+"""The file's loops, less those whose following would slow the program down."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-from types import CodeType
-from typing import Any
+import time
+from types import FrameType
+from typing import Callable, ContextManager
 
-from torchleak.probe.program.loops import UNWATCHED, Loops
+from torchleak.probe.program.loops import Loops
+from torchleak.probe.program.sites import Layout, Site
 from torchleak.probe.program.steps import Steps
 from torchleak.probe.sampler import Counter
+from torchleak.protocol.messages import Message
+from torchleak.protocol.watching import Mishap
+from torchleak.verdict.judge import MIN_STEPS
 
 # An iteration costs a few microseconds to count.
 _MOST_ITERATIONS_A_SECOND = 1000
 _PASSES_TO_TELL = 4
+# Before Python 3.12 each call and line costs about half a microsecond. Set-up gets an allowance,
+# since nothing but a loop may ever mark a step.
+_EVENTS_A_SECOND, _EVENTS_FOR_SET_UP, _EVENTS_BESIDE_TORCH = 10_000, 20_000_000, 100_000
+_GAVE_UP = (
+    "its loops are no longer followed, as that slows it down before Python 3.12; torch's own steps "
+    "still are, and --loop LINE follows one loop whatever it costs"
+)
 
 
 class LightLoops(Loops):
-    def __init__(self, steps: Steps) -> None:
+    ends_idle_programs = False
+
+    def __init__(
+        self,
+        steps: Steps,
+        harmless: Callable[[], ContextManager[None]],
+        post: Callable[[Message], None],
+    ) -> None:
         super().__init__(steps)
+        self._harmless, self._post = harmless, post
         self._dropped: set[tuple[str, int]] = set()
         self._began: dict[Counter, float] = {}
+        self._events, self._counted_since = 0, time.monotonic()
+        self._has_torch_steps = False
 
-    def compile(self, source: str | bytes, path: str, only: int | None = None) -> CodeType:
+    def is_followed(self, site: Site) -> bool:
+        return (site.file, site.line) not in self._dropped
+
+    def can_afford(self, events: int) -> bool:
+        self._events += events
+        allowed = _EVENTS_BESIDE_TORCH if self._has_torch_steps else _EVENTS_FOR_SET_UP
+        allowed += int(_EVENTS_A_SECOND * (time.monotonic() - self._counted_since))
+        if self.steps.only == "loop" or (self._events <= allowed and not self.steps.only):
+            return True
+        if not self._has_torch_steps and not self.steps.only and self._began:
+            self._post(Mishap(_GAVE_UP))
+        running = self.steps.loop.get()
+        while running:  # torch's steps stay on the clock that they are on
+            running.length, running = None, running.around
+        return False
+
+    def _move(self, frame: FrameType, layout: Layout, line: int, offset: int | None) -> None:
         try:
-            code = super().compile(source, path, only)
+            super()._move(frame, layout, line, offset)
         except Exception:
-            code = None
-        # `check` ends a program that only sleeps. Here it is left to sleep.
-        self.sites[:] = [replace(site, only_waits=False) for site in self.sites]
-        return code or compile(source, path, "exec", dont_inherit=True)
-
-    def watcher(self, index: int) -> Any:
-        site = self.sites[index]
-        is_dropped = (
-            self.steps.only not in (None, "loop") or (site.file, site.line) in self._dropped
-        )
-        return UNWATCHED if is_dropped else super().watcher(index)
+            with self._harmless():
+                raise
 
     def drop_if_too_quick(self, counter: Counter, now: float) -> None:
         """Only one that is run again and again as a part of some larger step."""
         clock, loop = counter.clock, counter.clock.loop
         seconds = now - self._began.setdefault(counter, now)
+        if clock.source != "loop" and counter.step >= MIN_STEPS and not self._has_torch_steps:
+            self._has_torch_steps, self._events, self._counted_since = True, 0, now
         if clock.source != "loop" or not loop or self.steps.only:
             return
         if counter.passes < _PASSES_TO_TELL or counter.step < seconds * _MOST_ITERATIONS_A_SECOND:
@@ -51,3 +81,5 @@ class LightLoops(Loops):
         holds_steps = any(place and loop in place.outwards() for place in places)
         if (loop.around or of_torch) and not holds_steps:
             self._dropped.add((loop.file, loop.line))
+            for layout in list(self._layouts.values()):
+                self._lay_out(layout.code)

@@ -1,0 +1,120 @@
+"""What CPython has no public way to tell of a running frame, read without changing the frame.
+
+Before 3.13, `frame.f_locals` would overwrite the dictionary that the program got from `locals()`.
+The layouts are those of cpython/frameobject.h and internal/pycore_frame.h, and are tested on
+3.8 to 3.15. A later Python gets None where it has no public way.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import gc
+import sys
+import sysconfig
+from types import CellType, FrameType
+from typing import Any, Callable
+
+_VERSION = sys.version_info[:2]
+_WORD = ctypes.sizeof(ctypes.c_void_p)
+_IS_USUAL_BUILD = _WORD == 8 and not sysconfig.get_config_var("Py_GIL_DISABLED")
+# In `_PyInterpreterFrame`: the height of the stack (from 3.14, its end), and the first variable
+# (from 3.14, one word later).
+_STACK_TOP, _VARIABLES = 8 * _WORD, 9 * _WORD
+_TAG_BITS = _TAGGED_INTEGER = 3
+
+
+def first_argument(frame: FrameType) -> object:
+    """Of a frame that this thread is running."""
+    code = frame.f_code
+    name = code.co_varnames[0]
+    if _VERSION >= (3, 13):
+        return frame.f_locals.get(name)
+    if _VERSION >= (3, 11):
+        address = _data_of(frame) + _VARIABLES
+    else:  # the variables end the frame object, and a cell comes after the plain ones
+        cell = code.co_nlocals + code.co_cellvars.index(name) if name in code.co_cellvars else 0
+        address = id(frame) + FrameType.__basicsize__ + (cell - 1) * _WORD
+    value = _object_at(_word_at(address))
+    if name in code.co_cellvars and type(value) is CellType:
+        return next(iter(gc.get_referents(value)), None)
+    return value
+
+
+def loop_iterator(frame: FrameType) -> object:
+    """Only during a line event of this frame, between two statements of a `for` loop."""
+    if _VERSION < (3, 11):
+        return gc.get_referents(frame)[-1]
+    if not _IS_USUAL_BUILD or _VERSION > (3, 15):
+        return None
+    data = _data_of(frame)
+    if _VERSION >= (3, 14):
+        end = _word_at(data + _STACK_TOP)
+        if end - (1 if _VERSION == (3, 14) else 2) * _WORD < data + _VARIABLES + _WORD:
+            return None
+        if _VERSION == (3, 14):
+            return _referent(_word_at(end - _WORD))
+        # An index follows the iterator. Where it is a number, a sequence stands for its iterator.
+        source: Any = _referent(_word_at(end - 2 * _WORD))
+        index = _word_at(end - _WORD)
+        if index & _TAG_BITS != _TAGGED_INTEGER:
+            return source
+        if not any(type(source) is kind for kind in (list, tuple, str, bytes)):
+            return None
+        iterator: Any = iter(source)
+        iterator.__setstate__(index >> 2)
+        return iterator
+    height = ctypes.c_int.from_address(data + _STACK_TOP).value
+    return _object_at(_word_at(data + _VARIABLES + (height - 1) * _WORD)) if height > 0 else None
+
+
+class Tracer:
+    """A trace function for Python 3.11 and older, installed from C.
+
+    One that `sys.settrace` installs has each frame's variables copied out before it is called and
+    back in afterwards, which can undo another thread's assignment. So the C function is
+    `PyObject_RichCompareBool`: it has the right signature, and the event's number picks the
+    comparison. Each returns False to go on.
+    """
+
+    def __lt__(self, frame: FrameType) -> bool:
+        """The frame begins or resumes. Turn its `f_trace_opcodes` off: no comparison is left."""
+        raise NotImplementedError
+
+    def __le__(self, frame: FrameType) -> bool:
+        """An exception reaches the frame."""
+        return False
+
+    def __eq__(self, frame: Any) -> bool:
+        """A line begins, or the frame has jumped back."""
+        raise NotImplementedError
+
+    def __ne__(self, frame: Any) -> bool:
+        """The frame returns, yields or is left by an exception."""
+        raise NotImplementedError
+
+    def installer(self) -> Callable[[], None]:
+        """Calling it traces the calling thread. `sys.settrace(None)` ends that."""
+        kind = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.py_object)
+        set_trace = kind(("PyEval_SetTrace", ctypes.pythonapi))
+        compare = ctypes.cast(ctypes.pythonapi["PyObject_RichCompareBool"], ctypes.c_void_p)
+        return functools.partial(set_trace, compare, ctypes.py_object(self))
+
+
+def _data_of(frame: FrameType) -> int:
+    """From 3.11: `f_frame`, which follows `f_back`."""
+    return _word_at(id(frame) + object.__basicsize__ + _WORD)
+
+
+def _word_at(address: int) -> int:
+    return ctypes.c_size_t.from_address(address).value
+
+
+def _referent(reference: int) -> object:
+    """From 3.14 the stack holds tagged references: `_PyStackRef`."""
+    return None if reference & _TAG_BITS == _TAGGED_INTEGER else _object_at(reference & ~_TAG_BITS)
+
+
+def _object_at(address: int) -> object:
+    slot = ctypes.c_size_t(address)  # `ctypes.cast` would leave a reference cycle
+    return ctypes.py_object.from_address(ctypes.addressof(slot)).value if address else None
