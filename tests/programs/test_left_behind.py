@@ -1,11 +1,11 @@
-"""Whatever a check leaves on disk, a plain run that was ended by Ctrl-C could have left."""
+"""What `--keep-writes` leaves on disk, a plain run that was ended by Ctrl-C could have left."""
 
 import sys
 from pathlib import Path
 
 import pytest
 
-SCRIPT = ("train.py", "--python", sys.executable)
+SCRIPT = ("train.py", "--keep-writes", "--python", sys.executable)
 
 
 @pytest.mark.parametrize("steps", [2_000, 10**9])
@@ -53,7 +53,7 @@ def test_it_stops_between_steps_with_whole_lines_and_no_temporary_folder(project
     (tmp_path / "temp").mkdir()
     assert check(*SCRIPT, leak=True, TMPDIR=str(tmp_path / "temp"))["verdict"] == "leak"
     assert Path("log").read_text() == ("x" * 99 + "\n") * 200
-    assert not Path("unwound").exists()
+    assert Path("unwound").exists()
     assert list((tmp_path / "temp").iterdir()) == []
 
 
@@ -95,5 +95,5 @@ def test_the_program_sees_what_it_would_see_alone(project, check):
         else: open("ended", "w")
     """
     project({"site-packages/sitecustomize.py": "MINE = True", "main.py": source})
-    assert check("--", "python", "main.py", "-x")["code"] == 0
+    assert check("--keep-writes", "--", "python", "main.py", "-x")["code"] == 0
     assert Path("ended").exists()

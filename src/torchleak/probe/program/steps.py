@@ -7,7 +7,7 @@ import time
 from contextvars import ContextVar
 from typing import Any, Callable
 
-from torchleak.probe.program import compiler
+from torchleak.probe.program import compiler, events
 from torchleak.probe.sampler import Counter
 from torchleak.verdict.series import Clock, Loop, Pass, Source
 
@@ -118,6 +118,7 @@ class Steps:
     def _tell(self, counter: Counter, times: int) -> None:
         was_in_call, self.thread.is_in_call = self.thread.is_in_call, True
         self._paused_at = time.monotonic()
+        is_paused = events.pause()
         try:
             self._wait_for_other_calls()
             for _ in range(times):
@@ -127,6 +128,8 @@ class Steps:
             self.thread.is_in_call = was_in_call
             self._paused_seconds += time.monotonic() - self._paused_at
             self._paused_at = 0.0
+            if is_paused:
+                events.resume()
 
     def _counter(self, source: Source, inside: RunningLoop) -> Counter | None:
         if source not in inside.counters:
