@@ -46,13 +46,15 @@ class Listener(Protocol):
 _tracer: _Tracer | None = None
 
 
-def start(listener: Listener) -> None:
+def start(listener: Listener) -> bool:
+    """Whether it takes a trace function."""
     global _tracer
     if sys.version_info >= (3, 12):
         _monitor(listener)
     elif _GETTRACE() is None:
         _tracer = _Tracer(listener)
         _tracer.start()
+    return _tracer is not None
 
 
 def pause() -> bool:

@@ -34,7 +34,8 @@ def install_hooks(steps: Steps) -> Callable[[], object]:
         holder = getattr(sys.modules.get(module), owner, None)
         if holder is not None:
             original = getattr(holder, name)
-            setattr(holder, name, wrap(original, begin))
+            setattr(holder, name, hook := wrap(original, begin))
+            compiler.hide(hook)
             undo.append(functools.partial(setattr, holder, name, original))
     if "torch.optim.optimizer" in sys.modules:
         optimizers = importlib.import_module("torch.optim.optimizer")

@@ -9,12 +9,15 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Callable, Iterator
 
+Around = Callable[[Callable[..., Any]], Callable[..., Any]]
 
-def after_import(name: str, then: Callable[[Any], None]) -> None:
+
+def after_import(name: str, then: Callable[[Any], None], around: Around | None = None) -> None:
+    """`around` wraps the function that runs the module."""
     if name in sys.modules:
         then(sys.modules[name])
     else:
-        sys.meta_path.insert(0, _Finder(name, then))
+        sys.meta_path.insert(0, _Finder(name, then, around))
 
 
 @contextlib.contextmanager
@@ -28,8 +31,8 @@ def no_waiting_afterwards() -> Iterator[None]:
 
 
 class _Finder:
-    def __init__(self, name: str, then: Callable[[Any], None]) -> None:
-        self._name, self._then = name, then
+    def __init__(self, name: str, then: Callable[[Any], None], around: Around | None) -> None:
+        self._name, self._then, self._around = name, then, around
         self._is_idle = False
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
@@ -41,7 +44,7 @@ class _Finder:
         finally:
             self._is_idle = False
         if spec and hasattr(spec.loader, "exec_module"):
-            spec.loader = _Loader(spec.loader, self._loaded)  # type: ignore[assignment]
+            spec.loader = _Loader(spec.loader, self._loaded, self._around)  # type: ignore[assignment]
         return spec
 
     def _loaded(self, module: ModuleType) -> None:
@@ -52,13 +55,16 @@ class _Finder:
 class _Loader:
     """Steps aside before the module runs, so that the module sees only its own loader."""
 
-    def __init__(self, loader: Any, then: Callable[[ModuleType], None]) -> None:
-        self._loader, self._then = loader, then
+    def __init__(
+        self, loader: Any, then: Callable[[ModuleType], None], around: Around | None
+    ) -> None:
+        self._loader, self._then, self._around = loader, then, around
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
+        run = self._loader.exec_module
+        (self._around(run) if self._around else run)(module)
         self._then(module)

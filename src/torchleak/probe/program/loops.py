@@ -6,12 +6,15 @@ import os
 import sys
 from contextvars import ContextVar
 from types import CodeType, FrameType
+from typing import Any, Callable
 
 from torchleak.probe.cpython import loop_iterator
 from torchleak.probe.program import compiler, events
 from torchleak.probe.program.hooks import outermost_model_method
+from torchleak.probe.program.imports import after_import
 from torchleak.probe.program.lengths import items_left, left_in_a_list
 from torchleak.probe.program.sites import Layout, Site, find_sites, lay_out
+from torchleak.probe.program.skipped_like_importlib_bootstrap import wrap
 from torchleak.probe.program.steps import RunningLoop, Steps
 from torchleak.probe.program.waiting import waits_for_nothing
 from torchleak.verdict.series import Loop
@@ -59,7 +62,8 @@ class Loops:
                 compiler.hide(Loops.at_line, Loops.at_exit, Loops.at_jump_back, Loops.has_loops)
                 for method in ("_lay_out", "_move", "_leave"):
                     compiler.never_compile(self, method)
-                events.start(self)
+                if events.start(self):
+                    _pause_while_torch_loads_and_compiles()
 
     def has_loops(self, code: CodeType) -> bool:
         return bool((self._layouts.get(id(code)) or self._lay_out(code)).inside)
@@ -201,3 +205,18 @@ class Loops:
             before_loop=not site.is_endless and (more_cases or bool(lines & site.loop_follows)),
             in_model=in_model,
         )
+
+
+def _pause_while_torch_loads_and_compiles() -> None:
+    """Both are long stretches of Python, which a trace function would slow by half."""
+
+    def paused(function: Callable[..., Any]) -> Callable[..., Any]:
+        return wrap(function, lambda _: bool)
+
+    def on_compiler(dynamo: Any) -> None:
+        frames: Any = sys.modules.get("torch._dynamo.convert_frame")
+        if hasattr(frames, "_compile"):  # tested on torch 2.1.2, 2.8.0 and 2.13.0
+            frames._compile = paused(frames._compile)
+
+    after_import("torch", lambda torch: None, paused)
+    after_import("torch._dynamo", on_compiler, paused)

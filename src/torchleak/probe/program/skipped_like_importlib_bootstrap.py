@@ -40,5 +40,4 @@ def wrap(original: Callable[..., Any], begin: Callable[..., End | None]) -> Call
                 if is_paused:
                     events.resume()
 
-    compiler.hide(wrapper)
     return functools.wraps(original)(wrapper)
