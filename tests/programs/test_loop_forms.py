@@ -160,6 +160,22 @@ FORMS = {
         """,
         {"4": [20, 20]},
     ),
+    "variables": (
+        """
+        import sys
+        from torchleak.probe.cpython import variables_of
+        def outer(free):
+            def inner(plain, shared):
+                kept, cell = locals(), 4
+                use = lambda: (cell, shared, free)
+                found = variables_of(sys._getframe())
+                assert sorted(kept) == ["free", "plain", "shared"]
+                assert found == dict(plain=2, shared=3, free=1, cell=4, kept=kept, use=use)
+            inner(2, 3)
+        outer(1)
+        """,
+        {},
+    ),
     "a tracer of its own": (
         """
         import sys

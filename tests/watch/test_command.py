@@ -79,9 +79,9 @@ def test_a_traceback_has_none_of_our_frames(watch):
 
 def test_each_signal_arrives_once_whether_sent_to_the_group_or_to_us(watch):
     process = watch.start("""
-        import signal, sys, time, torch
+        import os, signal, sys, time, torch
         for number in (signal.SIGINT, signal.SIGUSR1):
-            signal.signal(number, lambda number, frame: print(number, flush=True))
+            signal.signal(number, lambda number, frame: os.write(1, b"%d\\n" % number))
         print("ready", flush=True)
         while True:
             time.sleep(0.01)

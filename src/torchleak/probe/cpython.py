@@ -7,6 +7,7 @@ The layouts are those of cpython/frameobject.h and internal/pycore_frame.h, and 
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import gc
@@ -21,24 +22,33 @@ _IS_USUAL_BUILD = _WORD == 8 and not sysconfig.get_config_var("Py_GIL_DISABLED")
 # In `_PyInterpreterFrame`: the height of the stack (from 3.14, its end), and the first variable
 # (from 3.14, one word later).
 _STACK_TOP, _VARIABLES = 8 * _WORD, 9 * _WORD
+_FRAME_DATA = object.__basicsize__ + _WORD  # from 3.11: `f_frame`, which follows `f_back`
+_Objects = ctypes.POINTER(ctypes.py_object)
 _TAG_BITS = _TAGGED_INTEGER = 3
 
 
-def first_argument(frame: FrameType) -> object:
-    """Of a frame that this thread is running."""
-    code = frame.f_code
-    name = code.co_varnames[0]
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """A function's variables that have a value, in a new dictionary."""
     if _VERSION >= (3, 13):
-        return frame.f_locals.get(name)
+        return dict(frame.f_locals)
+    code, found = frame.f_code, {}
+    plain, cells = code.co_varnames, (*code.co_cellvars, *code.co_freevars)
+    # Each is read in one operation, since the frame may be another thread's, and move as it ends.
+    slots: Any
     if _VERSION >= (3, 11):
-        address = _data_of(frame) + _VARIABLES
-    else:  # the variables end the frame object, and a cell comes after the plain ones
-        cell = code.co_nlocals + code.co_cellvars.index(name) if name in code.co_cellvars else 0
-        address = id(frame) + FrameType.__basicsize__ + (cell - 1) * _WORD
-    value = _object_at(_word_at(address))
-    if name in code.co_cellvars and type(value) is CellType:
-        return next(iter(gc.get_referents(value)), None)
-    return value
+        names = (*plain, *(name for name in cells if name not in plain))
+        slots, first = _Objects.from_address(id(frame) + _FRAME_DATA), _VARIABLES // _WORD
+    else:  # they end the frame object
+        names = (*plain, *cells)
+        slots = _Objects.from_buffer(ctypes.c_size_t(id(frame)))
+        first = FrameType.__basicsize__ // _WORD - 1
+    for index, name in enumerate(names, first):
+        with contextlib.suppress(ValueError):  # it is unbound
+            value = slots[index]
+            found[name] = (
+                value.cell_contents if name in cells and type(value) is CellType else value
+            )
+    return found
 
 
 def loop_iterator(frame: FrameType) -> object:
@@ -47,7 +57,7 @@ def loop_iterator(frame: FrameType) -> object:
         return gc.get_referents(frame)[-1]
     if not _IS_USUAL_BUILD or _VERSION > (3, 15):
         return None
-    data = _data_of(frame)
+    data = _word_at(id(frame) + _FRAME_DATA)
     if _VERSION >= (3, 14):
         end = _word_at(data + _STACK_TOP)
         if end - (1 if _VERSION == (3, 14) else 2) * _WORD < data + _VARIABLES + _WORD:
@@ -99,11 +109,6 @@ class Tracer:
         set_trace = kind(("PyEval_SetTrace", ctypes.pythonapi))
         compare = ctypes.cast(ctypes.pythonapi["PyObject_RichCompareBool"], ctypes.c_void_p)
         return functools.partial(set_trace, compare, ctypes.py_object(self))
-
-
-def _data_of(frame: FrameType) -> int:
-    """From 3.11: `f_frame`, which follows `f_back`."""
-    return _word_at(id(frame) + object.__basicsize__ + _WORD)
 
 
 def _word_at(address: int) -> int:

@@ -10,6 +10,7 @@ from collections import Counter, deque
 from types import FrameType
 from typing import Any, Hashable, Iterator, Tuple
 
+from torchleak.probe.cpython import variables_of
 from torchleak.probe.explain import tensors
 from torchleak.probe.explain.graph import Graph, references
 from torchleak.probe.explain.growth import Growth
@@ -47,7 +48,7 @@ class _Slot:
     def _read(self) -> Any:
         root = self._root
         try:
-            item = (root.frame.f_locals if root.frame else root.variables)[self._name]
+            item = (variables_of(root.frame) if root.frame else root.variables)[self._name]
             for position in self._positions:
                 item = references(item)[position]
         except LookupError:

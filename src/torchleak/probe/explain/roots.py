@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from types import FrameType, ModuleType
 from typing import Any
 
+from torchleak.probe.cpython import variables_of
 from torchleak.probe.origin import Origin, origin_of
 from torchleak.probe.scenario import LoadedScenario
 
@@ -55,9 +56,9 @@ def find_roots(error: BaseException | None = None) -> Roots:
             origin, name = origin_of(frame.f_code.co_filename), frame.f_code.co_name
             if origin == "probe":
                 if frame.f_code.co_name == "drive":
-                    _add_scenario(found, frame.f_locals)
+                    _add_scenario(found, variables_of(frame))
             elif frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-                key, variables = f"{thread}/{depth}/{name}", dict(frame.f_locals)
+                key, variables = f"{thread}/{depth}/{name}", variables_of(frame)
                 scope = f"local in {name}()"
                 if thread not in (str(threading.get_ident()), "error"):
                     scope += " on another thread"

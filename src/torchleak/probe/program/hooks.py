@@ -10,7 +10,7 @@ import weakref
 from types import CodeType, FrameType
 from typing import Callable
 
-from torchleak.probe.cpython import first_argument
+from torchleak.probe.cpython import variables_of
 from torchleak.probe.program import compiler, events
 from torchleak.probe.program.lengths import items_left
 from torchleak.probe.program.skipped_like_importlib_bootstrap import End, wrap
@@ -53,7 +53,7 @@ def outermost_model_method(frame: FrameType | None) -> FrameType | None:
         code = frame.f_code
         if code.co_argcount and code.co_varnames[0] == "self":
             if code not in _is_method:
-                _is_method[code] = issubclass(type(first_argument(frame)), module)
+                _is_method[code] = issubclass(type(variables_of(frame).get("self")), module)
             if _is_method[code]:
                 found = frame
         frame = frame.f_back
