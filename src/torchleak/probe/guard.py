@@ -7,6 +7,7 @@ behalf. The journal stays with the fork server, so that it takes none of the mea
 from __future__ import annotations
 
 import _socket
+import _thread
 import contextlib
 import fcntl
 import functools
@@ -55,9 +56,22 @@ def mark_as_trained(guard: Guard) -> None:
         os.close(os.open(os.path.join(guard.journal, TRAINED_FILE), os.O_CREAT, 0o600))
 
 
+class _LikeBuiltin:
+    """Unlike a function it becomes no method in a class, where old `pathlib` keeps `os.open`."""
+
+    def __init__(self, call: Callable[..., Any], original: Callable[..., Any]) -> None:
+        self._call = call
+        functools.update_wrapper(self, original)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+
 class _Reporter:
     def __init__(self, guard: Guard, folder: str) -> None:
         self._guard, self._address = guard, os.path.join(folder, KEEPER_FILE)
+        self._open_starts_at: dict[int, int | None] = {}
+        """For each thread that is in `os.open`: its `dir_fd`, which the audit event lacks."""
 
     def install(self) -> None:
         def audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -65,13 +79,19 @@ class _Reporter:
                 self._hear(event, arguments)
 
         sys.addaudithook(audit)
+        for name in ("open", "mkfifo", "mknod"):
+            self._wrap_os(name)
         after_import("torch", self._wrap_torch)
         after_import("safetensors._safetensors_rust", self._wrap_safetensors)
 
     def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":
             if arguments[2] & _WRITING and not isinstance(arguments[0], int):
-                self._tell("open", _real(arguments[0], follows=True), arguments[2] & ~os.O_APPEND)
+                start, flags = self._open_starts_at.get(_thread.get_ident()), arguments[2]
+                stays = flags & os.O_NOFOLLOW or (flags & os.O_CREAT and flags & os.O_EXCL)
+                # No event tells of a file object's `truncate`, so an append needs a copy too.
+                opened = _real(arguments[0], start, follows=not stays)
+                self._tell("open", opened, flags & ~os.O_APPEND)
         elif event in ("os.remove", "os.rmdir"):
             self._tell("remove", _real(*arguments), event == "os.rmdir")
         elif event in ("os.rename", "os.link"):
@@ -94,6 +114,23 @@ class _Reporter:
             name = "" if is_spared else unquote(address.path)
         for ending in _BESIDE_A_DATABASE if name not in ("", ":memory:") else ():
             self._tell("unseen_writes", _real(name, follows=True) + ending, os.O_RDWR | os.O_CREAT)
+
+    def _wrap_os(self, name: str) -> None:
+        original = getattr(os, name)
+
+        def call(path: Any, *args: Any, **kwargs: Any) -> Any:
+            if name != "open":  # these have no audit event
+                self._tell("create", _real(path, kwargs.get("dir_fd")))
+            self._open_starts_at[_thread.get_ident()] = kwargs.get("dir_fd")
+            try:
+                return original(path, *args, **kwargs)
+            finally:
+                self._open_starts_at.pop(_thread.get_ident(), None)
+
+        wrapper = _LikeBuiltin(call, original)
+        if original in os.supports_dir_fd:
+            os.supports_dir_fd.add(wrapper)
+        setattr(os, name, wrapper)
 
     def _wrap_torch(self, torch: Any) -> None:
         for owner, name in (
@@ -122,6 +159,7 @@ class _Reporter:
 
     def _tell(self, action: str, *arguments: object) -> None:
         """Raises, and so stops the change, unless the original is safe."""
+        request = json.dumps([_thread.get_native_id(), action, *arguments])
         answer = b""
         while not answer:  # the keeper hangs up on a process that was halted in between
             # Not `socket`, which gevent replaces with one that lets other code run.
@@ -129,7 +167,7 @@ class _Reporter:
                 line.settimeout(None)
                 line.connect(self._address)
                 with contextlib.suppress(BrokenPipeError, ConnectionResetError):
-                    line.sendall(json.dumps([action, *arguments]).encode() + b"\n")
+                    line.sendall(request.encode() + b"\n")
                     answer = line.recv(16)
         if error := int(answer):
             raise OSError(error, os.strerror(error), arguments[0])
@@ -141,6 +179,8 @@ def _real(path: Any, folder: int | None = -1, *, follows: bool = False) -> str:
     start = _path_of(folder) if folder is not None and folder >= 0 else ""
     whole = os.path.join(start, os.fsdecode(path))
     if whole.startswith(("/dev/std", "/dev/fd/")):  # whoever opened it has told of it
+        return os.devnull
+    if whole.endswith(os.sep) and os.path.isfile(whole.rstrip(os.sep)):  # the call will fail
         return os.devnull
     above, name = os.path.split(whole.rstrip(os.sep))
     if follows or name in ("", os.curdir, os.pardir):

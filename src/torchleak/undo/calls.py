@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import struct
@@ -12,8 +13,11 @@ from torchleak.undo.seccomp import HANDOVER_FLAG, MACHINE, Call, Rule, read_memo
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW, _AT_EMPTY_PATH = -100, 0x100, 0x400, 0x1000
 _LONGEST_PATH = 4096
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_EXCLUSIVE = os.O_CREAT | os.O_EXCL
 _OWN_FOLDER = re.compile(r"^/proc/(?:self|thread-self)(?=/)|^/dev(?=/fd/)")
-_STREAMS = ("/dev/stdin", "/dev/stdout", "/dev/stderr")
+_STREAM = re.compile(r"/dev/std(?:in|out|err)|/(?:dev|proc/[^/]+)/fd/[012]")
+_DESCRIPTOR = re.compile(r"/proc/\d+/fd/\d+")
+_BAD_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG)
 
 
 class Kind(NamedTuple):
@@ -117,6 +121,8 @@ class Paused:
     def __init__(self, call: Call) -> None:
         self.kind = _BY_NUMBER[call.number or 0]
         self._call, self._process = call, f"/proc/{call.thread}"
+        self.nameless: str | None = None
+        """After `real_path`: the link in /proc to a file that it reaches by no name."""
 
     @property
     def flags(self) -> int:
@@ -149,19 +155,23 @@ class Paused:
     def real_path(self, *, new: bool = False) -> str | None:
         """None where the call is bound to fail, or is about no file."""
         start, name = self._path("D", "P") if new else self._path("d", "p")
-        if name in _STREAMS or (name and name.endswith(("/fd/0", "/fd/1", "/fd/2"))):
+        if name is None or _STREAM.fullmatch(name):
             return None
-        if not name:
-            return None if name is None else _target(start)
         name = _OWN_FOLDER.sub(self._process, name)
+        if not name or (_DESCRIPTOR.fullmatch(name) and not new and self._follows(name)):
+            if (target := _target(name or start)) is None:
+                self.nameless = name or start
+            return target
         whole = f"{self._process}/root{name}" if name[0] == os.sep else f"{start}/{name}"
         folder, last = os.path.split(whole.rstrip(os.sep))
         if last in (os.curdir, os.pardir):
             folder, last = whole, ""
         try:
             descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
-        except OSError:
-            return None
+        except OSError as error:
+            if error.errno in _BAD_PATH:
+                return None
+            raise
         try:
             folder = os.readlink(f"/proc/self/fd/{descriptor}")
             if folder.endswith(" (deleted)") and not os.fstat(descriptor).st_nlink:
@@ -171,6 +181,8 @@ class Paused:
         finally:
             os.close(descriptor)
         path = os.path.join(folder, last) if last else folder
+        if name.endswith(os.sep) and os.path.isfile(path):
+            return None
         return os.path.realpath(path) if not new and self._follows(path) else path
 
     def _follows(self, path: str) -> bool:
@@ -179,8 +191,9 @@ class Paused:
             return False
         if action == "link":
             return bool(self.flags & _AT_SYMLINK_FOLLOW)
-        stays = os.O_NOFOLLOW | os.O_EXCL if action == "open" else _AT_SYMLINK_NOFOLLOW
-        return not self.flags & stays
+        if action == "open":
+            return not self.flags & os.O_NOFOLLOW and self.flags & _EXCLUSIVE != _EXCLUSIVE
+        return not self.flags & _AT_SYMLINK_NOFOLLOW
 
     def _path(self, folder: str, path: str) -> tuple[str, str | None]:
         """Where it starts, as a link in /proc, and the name: empty for that itself."""
@@ -213,7 +226,7 @@ def _target(link: str) -> str | None:
     try:
         path = os.readlink(link)
         return path if os.path.samestat(os.stat(link), os.lstat(path)) else None
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return None
 
 

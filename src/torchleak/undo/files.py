@@ -27,8 +27,8 @@ class Original(NamedTuple):
     modified: int
     target: str
     """Of a symbolic link."""
-    extended: Mapping[str, str]
-    """Extended attributes, which hold access lists too, in hexadecimal."""
+    extended: Mapping[str, str | None]
+    """Extended attributes, which hold access lists too, in hexadecimal. None if unreadable."""
 
     @property
     def inode(self) -> str:
@@ -62,13 +62,14 @@ def set_attributes(path: str, original: Original) -> bool:
         if (now.owner, now.group) != (original.owner, original.group):
             os.chown(path, original.owner, original.group, follow_symlinks=False)
     if sys.platform == "linux" and now.extended != original.extended:
+        with contextlib.suppress(PermissionError):
+            allow_owner(path, stat.S_IWUSR)
         for name in {*now.extended, *original.extended}:
             with contextlib.suppress(OSError):
-                if name in original.extended:
-                    value = bytes.fromhex(original.extended[name])
-                    os.setxattr(path, name, value, follow_symlinks=False)
-                else:
+                if name not in original.extended:
                     os.removexattr(path, name, follow_symlinks=False)
+                elif (value := original.extended[name]) is not None:
+                    os.setxattr(path, name, bytes.fromhex(value), follow_symlinks=False)
     with contextlib.suppress(PermissionError):
         if os.lstat(path).st_mode != original.mode and not stat.S_ISLNK(original.mode):
             os.chmod(path, stat.S_IMODE(original.mode))
@@ -81,26 +82,35 @@ def set_attributes(path: str, original: Original) -> bool:
     )
 
 
-def copy_content(source: str, copy: str) -> None:
+def allow_owner(path: str, rights: int) -> None:
+    mode = os.lstat(path).st_mode
+    if not stat.S_ISLNK(mode) and not os.access(path, rights >> 6):
+        os.chmod(path, mode | rights)
+
+
+def copy_content(source: str, copy: str, on_block: Callable[[], object] = lambda: None) -> None:
     """Holes stay holes, and a file system that can share blocks does."""
-    try:
-        with open(source, "rb", buffering=0) as old, open(copy, "xb") as new:
-            if sys.platform == "linux":
-                with contextlib.suppress(OSError):
-                    fcntl.ioctl(new, _FICLONE, old.fileno())
-                    return
-            status = os.fstat(old.fileno())
-            needed = min(status.st_size, status.st_blocks * 512)
-            if needed > _SHARE_OF_FREE_SPACE * shutil.disk_usage(copy).free:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            new.truncate(status.st_size)
-            for offset in _blocks_with_data(old.fileno()):
-                new.seek(offset)
-                new.write(os.pread(old.fileno(), _BLOCK, offset))
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(copy)
-        raise
+    with open(source, "rb", buffering=0) as old:
+        descriptor = os.open(copy, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            with open(descriptor, "wb") as new:
+                if sys.platform == "linux":
+                    with contextlib.suppress(OSError):
+                        fcntl.ioctl(new, _FICLONE, old.fileno())
+                        return
+                status = os.fstat(old.fileno())
+                needed = min(status.st_size, status.st_blocks * 512)
+                if needed > _SHARE_OF_FREE_SPACE * shutil.disk_usage(copy).free:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                new.truncate(status.st_size)
+                for offset in _blocks_with_data(old.fileno()):
+                    new.seek(offset)
+                    new.write(os.pread(old.fileno(), _BLOCK, offset))
+                    on_block()
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.unlink(copy)
+            raise
 
 
 def differences(copy: str, path: str, size: int) -> Iterator[tuple[int, bytes]]:
@@ -136,10 +146,12 @@ def _blocks_with_data(descriptor: int) -> Iterator[int]:
         offset += _BLOCK
 
 
-def _extended_attributes(path: str) -> dict[str, str]:
-    found = {}
+def _extended_attributes(path: str) -> dict[str, str | None]:
+    found: dict[str, str | None] = {}
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
-            for name in os.listxattr(path, follow_symlinks=False):
+            found = dict.fromkeys(os.listxattr(path, follow_symlinks=False))
+        for name in found:
+            with contextlib.suppress(OSError):
                 found[name] = os.getxattr(path, name, follow_symlinks=False).hex()
     return found

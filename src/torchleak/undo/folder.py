@@ -11,9 +11,10 @@ import shutil
 import socket
 import tempfile
 import time
+from pathlib import Path
 from typing import Iterator
 
-from torchleak.undo.log import LOG_FILE, Log
+from torchleak.undo.log import LOG_FILE, RESERVE_FILE, RESERVED_BYTES, Log
 from torchleak.undo.places import Places
 from torchleak.undo.restore import Outcome, restore
 from torchleak.undo.shelf import Shelf
@@ -34,6 +35,7 @@ def make_journal(root: str, command: str, places: Places) -> tuple[str, int]:
         on_failure.callback(os.close, owner)
         fcntl.flock(owner, fcntl.LOCK_EX)
         os.mkdir(os.path.join(folder, KEPT_FOLDER))
+        Path(folder, RESERVE_FILE).write_bytes(os.urandom(RESERVED_BYTES))  # zeros would compress
         with open(os.path.join(folder, "new"), "w") as log:
             for record in (["about", "command", command], ["about", "places", places]):
                 print(json.dumps(record), file=log)

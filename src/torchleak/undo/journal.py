@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Iterator
 
 from torchleak.protocol.jobs import CHANGED_FILE, READ_BACK_FILE, TRAINED_FILE
-from torchleak.undo.files import Original, describe, inode_of, look_at, set_attributes
+from torchleak.undo.files import look_at
+from torchleak.undo.inotify import ATTRIB, CREATE, DELETE, MODIFY, MOVED_FROM, MOVED_TO, OPEN
 from torchleak.undo.log import Log, Tables
+from torchleak.undo.originals import Originals
 from torchleak.undo.places import Places, is_under
-from torchleak.undo.store import SMALL_BYTES, Store
 from torchleak.undo.writers import Writers, was_changed_by_others
 
 
@@ -28,93 +29,92 @@ class Journal:
     """A call that is bound to fail is left out: it changes nothing, and no event would end it."""
 
     def __init__(self, log: Log) -> None:
-        self._log, self._store = log, Store(log)
-        self._places = Places(*log.about["places"])
+        self._log, self._places = log, Places(*log.about["places"])
         self.writers = Writers(log)
-        self._inodes: dict[str, Original] = {}
-        """The regular files that were there before the program."""
+        self._originals = Originals(log, self.writers)
         self._rivals: dict[str, Tables] = {}
         self._has_changed = False
 
     def before_open(self, path: str, flags: int) -> None:
-        status = look_at(path)
+        status, opens = look_at(path), bool(flags & os.O_ACCMODE)
         if status is None:
             if flags & os.O_CREAT and self._is_new(path):
-                self.writers.expect(path, opens=True)
+                self.writers.expect(path, CREATE, opens=opens)
             return
-        is_taken = flags & os.O_CREAT and flags & os.O_EXCL
-        writes = flags & (os.O_ACCMODE | os.O_TRUNC)
-        if is_taken or not writes or not self._is_writable(path, status) or not self._note(path):
+        fails = flags & os.O_DIRECTORY or (flags & os.O_CREAT and flags & os.O_EXCL)
+        writes = opens or flags & os.O_TRUNC
+        if fails or not writes or not _is_writable(path, status) or not self._note(path):
             return
         if flags & os.O_TRUNC:
-            self._keep_from_truncation(path, status)
-        elif flags & (os.O_ACCMODE | os.O_APPEND) != os.O_WRONLY | os.O_APPEND:
-            self._keep_content(path, status)  # to undo an append, the old size is enough
-        self.writers.expect_open(path, writes=bool(flags & os.O_ACCMODE))
+            self._originals.keep_from_truncation(path, status)
+        elif flags & (os.O_ACCMODE | os.O_APPEND) == os.O_WRONLY | os.O_APPEND:
+            self._originals.keep_size(status)
+        else:
+            self._originals.keep_content(path, status)
+        self.writers.expect(path, OPEN if opens else MODIFY, opens=opens)
 
     def before_resize(self, path: str) -> None:
         status = look_at(path)
         if status and stat.S_ISREG(status.st_mode) and self._note(path):
-            self._keep_content(path, status)
-            self.writers.expect_attributes(path)
+            self._originals.keep_content(path, status)
+            self.writers.expect(path, MODIFY)
 
     def before_attributes(self, path: str) -> None:
         if look_at(path) and self._note(path):
-            self.writers.expect_attributes(path)
+            self.writers.expect(path, ATTRIB | MODIFY)
 
     def before_create(self, path: str) -> None:
         if not look_at(path) and self._is_new(path):
-            self.writers.expect(path)
+            self.writers.expect(path, CREATE)
 
-    def before_link(self, path: str, new_path: str) -> None:
-        if not look_at(new_path):
-            if look_at(path) and self._note(path):  # it can now be written under the other name
-                self.writers.give_up(path)
-            self.before_create(new_path)
+    def before_link(self, path: str | None, new_path: str) -> None:
+        """`path` is None for a file with no name, such as one opened with O_TMPFILE."""
+        status = look_at(path) if path else None
+        if look_at(new_path) or (path and (not status or stat.S_ISDIR(status.st_mode))):
+            return
+        self.before_create(new_path)
+        for each in (path, new_path) if _may_change_name(new_path) else ():
+            if each and self._note(each):
+                self.writers.track(each).has_other_names = True
 
     def before_remove(self, path: str, is_folder: bool) -> None:
         status = look_at(path)
-        if not status or stat.S_ISDIR(status.st_mode) != is_folder or not _may_change_name(path):
-            return
-        if self._note(path):
-            self._keep_name(path, status, is_doomed=True)
-            self.writers.expect(path)
+        if status and _may_remove(path, status, is_folder) and self._note(path):
+            self._originals.keep_name(path, status, is_doomed=True)
+            self.writers.expect(path, DELETE)
 
     def before_rename(self, path: str, new_path: str, exchanges: bool = False) -> None:
-        status, replaced = look_at(path), look_at(new_path)
-        if not status or not _may_change_name(path) or not _may_change_name(new_path):
+        if not _renames(path, new_path, exchanges):
             return
-        if status.st_dev != os.stat(os.path.dirname(new_path)).st_dev:
-            return
-        moves = [(path, new_path), (new_path, path)] if exchanges else [(path, new_path)]
-        for old, new in moves:
-            for inner in _tree(old):
-                if (moved := look_at(old + inner)) and self._note(old + inner):
-                    self._keep_name(old + inner, moved, is_doomed=False)
-                    self.writers.track(old + inner)
-                if self._note(new + inner):
-                    self.writers.track(new + inner)
-        if replaced and not exchanges and new_path in self._log.originals:
-            is_doomed = not stat.S_ISDIR(status.st_mode) and not os.path.samestat(status, replaced)
-            self._keep_name(new_path, replaced, is_doomed=is_doomed)
-        for each in (path, new_path):
-            if each in self._log.originals:
-                self.writers.expect(each)
-                if exchanges:
-                    self.writers.give_up(each)
+        tops = [(path, new_path), (new_path, path)] if exchanges else [(path, new_path)]
+        if any(is_under(self._log.folder, [old]) for old, _ in tops):
+            raise Refusal(f"it was about to move {path}, where its files' originals are kept")
+        moves = {old + inner: new + inner for old, new in tops for inner in _tree(old)}
+        for each in (*moves, *moves.values()):
+            if self._note(each):
+                self.writers.track(each)
+        for each in (*moves, new_path):
+            if each in self._log.originals and (status := look_at(each)):
+                self._originals.keep_name(each, status, is_doomed=each not in moves)
+        for old, new in tops:
+            for each, mask in ((old, MOVED_FROM), (new, MOVED_TO)):
+                if each in self._log.originals:
+                    self.writers.expect(each, mask, moves=moves)
 
-    def before_resize_removed(self, status: os.stat_result) -> None:
-        """An original that the program has removed, and still has open to append."""
-        if self._is_linked(status):
-            self._keep_content(self._log.links[inode_of(status)], status)
+    def before_writing_removed(self, link: str, has_event: bool) -> None:
+        """It may be an original. `link` is that of a descriptor, in /proc."""
+        self._originals.keep_removed_content(os.stat(link))
+        # A change of size or attributes is reported under the name that the file last had.
+        path = os.readlink(link).rpartition(" (deleted)")[0]
+        if has_event and path in self._log.originals and self._note(path):
+            self.writers.expect(path, ATTRIB | MODIFY)
 
     def before_unseen_writes(self, path: str, flags: int) -> None:
         """A library will open, replace or remove it, in calls that nobody reports."""
         self.before_open(path, flags)
-        if path in self._log.originals:
-            if status := look_at(path):
-                self._keep_name(path, status, is_doomed=False)
-            self.writers.give_up(path)
+        if _may_change_name(path) and self._note(path) and (status := look_at(path)):
+            self._originals.keep_name(path, status, is_doomed=False)
+        self.writers.give_up(path)
 
     def is_fixed(self, path: str) -> bool:
         """Whether a path that the program reads says nothing about the program."""
@@ -125,58 +125,35 @@ class Journal:
         return bool(self._places.scratch_root(path)) or not self._is_lasting(path)
 
     def _is_new(self, path: str) -> bool:
-        if self._places.is_bytecode(path) and not self._places.is_installed(path):
+        if self._places.is_fresh_bytecode(path):
             raise Denial  # Python does without, and no two releases fight over the folder
         return _may_change_name(path) and self._note(path)
-
-    def _is_writable(self, path: str, status: os.stat_result) -> bool:
-        return stat.S_ISREG(status.st_mode) and os.access(path, os.W_OK)
 
     def _note(self, path: str) -> bool:
         """False for a path that is none of our business."""
         log = self._log
         if path in log.originals:
             if was_changed_by_others(log, path):
-                self._start_afresh(path)
+                if status := look_at(path):
+                    self._originals.record_again(path, status)
+                log.drop("foreign", path)
             log.drop("left", path)
+            if path in log.downloads and not self._takes_downloads(path):
+                log.drop("downloads", path)
             return True
         if os.path.dirname(path) == log.folder or self._places.is_ignored(path):
             return False
         if is_under(path, [os.path.dirname(log.folder), *log.stores]):
             raise Refusal(f"it was about to change {path}, where its files' originals are kept")
-        if self._is_download(path):
+        if self._takes_downloads(path) and not look_at(path):
             log.put("downloads", path, True)
         elif not self._places.scratch_root(path):
             self._claim(path)
-        log.put("originals", path, self._describe(path))
+        self._originals.record(path)
         return True
 
-    def _describe(self, path: str) -> Original | None:
-        status = look_at(path)
-        # Under a folder that is about to be moved here, a link may lead anywhere for now.
-        if not status or os.path.realpath(os.path.dirname(path)) != os.path.dirname(path):
-            return None
-        if stat.S_ISREG(status.st_mode):
-            return self._inodes.setdefault(inode_of(status), describe(path, status))
-        return describe(path, status)
-
-    def _start_afresh(self, path: str) -> None:
-        """What another process has left there is now what must come back."""
-        log, status = self._log, look_at(path)
-        if status is None:
-            log.drop("foreign", path)
-            return
-        if path not in log.superseded:
-            first = log.originals[path] and Original(*log.originals[path])
-            kept = first and (log.copies.get(first.inode) or log.links.get(first.inode))
-            log.put("superseded", path, [first, kept])
-        self._inodes.pop(inode_of(status), None)
-        log.drop("copies", inode_of(status))
-        log.put("originals", path, self._describe(path))
-        log.drop("foreign", path)
-
-    def _is_download(self, path: str) -> bool:
-        if not self._places.is_cache(path) or look_at(path) or self._has_reached(READ_BACK_FILE):
+    def _takes_downloads(self, path: str) -> bool:
+        if not self._places.is_cache(path) or self._has_reached(READ_BACK_FILE):
             return False
         return is_under(path, self._places.library_caches) or not self._has_reached(TRAINED_FILE)
 
@@ -203,73 +180,46 @@ class Journal:
         is_a_try = os.path.dirname(path) == self._places.temporary and not look_at(path)
         return not (is_a_try and len(os.path.basename(path)) == 8)
 
-    def _is_unkept(self, status: os.stat_result) -> bool:
-        inode = inode_of(status)
-        return (
-            stat.S_ISREG(status.st_mode) and inode in self._inodes and inode not in self._log.copies
-        )
 
-    def _keep_content(self, path: str, status: os.stat_result) -> None:
-        if self._is_unkept(status):
-            self._log.put("copies", inode_of(status), self._store.copy(path))
-
-    def _keep_from_truncation(self, path: str, status: os.stat_result) -> None:
-        """A small file keeps its inode, on which another process may hold a lock."""
-        if not self._is_unkept(status):
-            return
-        ways = [self._keep_content, self._swap_for_an_empty_file]
-        first, second = ways if status.st_size <= SMALL_BYTES else ways[::-1]
-        try:
-            first(path, status)
-        except OSError:
-            second(path, status)
-
-    def _keep_name(self, path: str, status: os.stat_result, *, is_doomed: bool) -> None:
-        if stat.S_ISDIR(status.st_mode):
-            if any(is_under(folder, [path]) for folder in (self._log.folder, *self._log.stores)):
-                raise Refusal(f"it was about to move {path}, where its files' originals are kept")
-        elif self._is_original(path, status) and not self._is_linked(status):
-            try:
-                os.link(path, name := self._store.name_beside(path), follow_symlinks=False)
-                self._log.put("links", inode_of(status), name)
-            except OSError:  # the file system has no links, or the file is another user's
-                if not stat.S_ISREG(status.st_mode):
-                    raise
-                if is_doomed:
-                    self._keep_from_truncation(path, status)
-                else:
-                    self._keep_content(path, status)
-
-    def _is_original(self, path: str, status: os.stat_result) -> bool:
-        """A symbolic link needs no keeping: its target is in the log."""
-        if stat.S_ISREG(status.st_mode):
-            return inode_of(status) in self._inodes
-        original = self._log.originals[path]
-        is_same = original and Original(*original).inode == inode_of(status)
-        return bool(is_same) and not stat.S_ISLNK(status.st_mode)
-
-    def _is_linked(self, status: os.stat_result) -> bool:
-        return os.path.lexists(self._log.links.get(inode_of(status), ""))
-
-    def _swap_for_an_empty_file(self, path: str, status: os.stat_result) -> None:
-        attributes, empty = describe(path, status), self._store.name_beside(path)
-        Path(empty).touch()
-        set_attributes(empty, attributes)
-        self.writers.expect(path)
-        if not self._is_linked(status):
-            self._log.put("links", inode_of(status), name := self._store.name_beside(path))
-            os.rename(path, name)
-            self.writers.expect(path)
-        os.rename(empty, path)
+def _is_writable(path: str, status: os.stat_result) -> bool:
+    return stat.S_ISREG(status.st_mode) and os.access(path, os.W_OK)
 
 
 def _may_change_name(path: str) -> bool:
-    return os.access(os.path.dirname(path), os.W_OK | os.X_OK)
+    return os.access(os.path.dirname(path) + os.sep, os.W_OK | os.X_OK)
+
+
+def _may_remove(path: str, status: os.stat_result, is_folder: bool) -> bool:
+    if stat.S_ISDIR(status.st_mode) != is_folder or not _may_change_name(path):
+        return False
+    if is_folder:
+        with contextlib.suppress(PermissionError), os.scandir(path) as entries:
+            return not any(entries)
+    return True
+
+
+def _renames(path: str, new_path: str, exchanges: bool) -> bool:
+    status, replaced = look_at(path), look_at(new_path)
+    if not status or not _may_change_name(path) or not _may_change_name(new_path):
+        return False
+    # The folders' devices, since on an overlay a file may have that of its layer.
+    if len({os.stat(os.path.dirname(each)).st_dev for each in (path, new_path)}) > 1:
+        return False
+    if is_under(new_path, [path]) or is_under(path, [new_path]):
+        return False
+    if not replaced:
+        return not exchanges
+    if os.path.samestat(status, replaced) and status.st_nlink > 1:  # two names of one file
+        return False
+    return exchanges or _may_remove(new_path, replaced, stat.S_ISDIR(status.st_mode))
 
 
 def _tree(top: str) -> Iterator[str]:
     """What follows `top` in the paths of all that lies in it, after an empty text for itself."""
     yield ""
-    if not os.path.islink(top):
-        for folder, folders, files in os.walk(top):
-            yield from (os.path.join(folder, name)[len(top) :] for name in (*folders, *files))
+    folders = [top] if stat.S_ISDIR(os.lstat(top).st_mode) else []
+    for folder in folders:
+        for entry in list(os.scandir(folder)):
+            if stat.S_ISDIR(entry.stat(follow_symlinks=False).st_mode):
+                folders.append(entry.path)
+            yield entry.path[len(top) :]

@@ -100,11 +100,17 @@ class Keeper:
             self._listener.answer(call, self._decide(self._look_at_call, call))
 
     def _serve_request(self) -> None:
-        """A line of JSON from the probe, or from the controller: an action and its arguments."""
+        """A line of JSON from the probe, or from the controller: an action and its arguments.
+
+        The probe puts the number of its thread first.
+        """
         with contextlib.suppress(OSError, ValueError), self._requests.accept()[0] as line:
             line.settimeout(_SECONDS_FOR_A_REQUEST)
             with line.makefile("rb") as stream:
-                action, *arguments = json.loads(stream.readline())
+                request = json.loads(stream.readline())
+            if isinstance(request[0], int):
+                self._journal.writers.begin_call(request.pop(0))
+            action, *arguments = request
             line.sendall(b"%d" % (self._decide(self._act, action, arguments) or 0))
 
     def _decide(self, look: Callable[..., int | None], *arguments: object) -> int | None:
@@ -122,7 +128,7 @@ class Keeper:
             raise Refusal(f"it started a 32-bit program, whose writes cannot be seen; {_WAY_OUT}")
         paused = calls.Paused(call)
         try:
-            return self._look_at(paused)
+            return self._look_at(paused, call.thread)
         except (FileNotFoundError, ProcessLookupError):  # it has died, or has no such descriptor
             return None
         except OSError as error:
@@ -133,7 +139,7 @@ class Keeper:
                 f"it was about to write where torchleak cannot look ({error}); {_WAY_OUT}"
             ) from None
 
-    def _look_at(self, paused: calls.Paused) -> int | None:
+    def _look_at(self, paused: calls.Paused, thread: int) -> int | None:
         action = paused.kind.action
         if action in ("connect", "send"):
             self._look_at_traffic(paused)
@@ -143,16 +149,15 @@ class Keeper:
             self._note_read(paused, flags if action == "open" else 0)
         if action == "read" or _only_reads(paused):
             return None
+        self._journal.writers.begin_call(thread)
         path = paused.real_path()
-        if action in ("link", "rename"):
+        if action == "link":
+            if (path or paused.nameless) and (new_path := paused.real_path(new=True)):
+                self._act(action, [path, new_path])
+        elif action == "rename":
             new_path = paused.real_path(new=True)
-            if path and new_path:
-                is_taken = action == "rename" and flags & _RENAME_NOREPLACE
-                exchanges = [bool(flags & _RENAME_EXCHANGE)] if action == "rename" else []
-                if not (is_taken and os.path.lexists(new_path)):
-                    self._act(action, [path, new_path, *exchanges])
-            elif new_path and action == "link":  # of a file that was opened with O_TMPFILE
-                self._act("create", [new_path])
+            if path and new_path and not (flags & _RENAME_NOREPLACE and os.path.lexists(new_path)):
+                self._act(action, [path, new_path, bool(flags & _RENAME_EXCHANGE)])
         elif path == os.path.join(self._folder, KERNEL_QUESTION):
             return 0
         elif path and action == "open":
@@ -161,8 +166,8 @@ class Keeper:
             self._act(action, [path, bool(flags & calls.AT_REMOVEDIR)])
         elif path:
             self._act(action, [path])
-        elif action == "resize" and paused.descriptor:
-            self._act("resize_removed", [os.stat(paused.descriptor)])
+        if paused.nameless and os.path.isfile(paused.nameless):
+            self._act("writing_removed", [paused.nameless, action in ("resize", "attributes")])
         return None
 
     def _note_read(self, paused: calls.Paused, flags: int) -> None:
@@ -200,9 +205,12 @@ class Keeper:
         elif action == "still_open":
             journal.writers.settle_all_but(*arguments)
         elif self._guard.undoes and not is_under(str(arguments[0]), [self._folder]):
-            journal.writers.hear_events()
+            before = getattr(journal, f"before_{action}")
             try:
-                getattr(journal, f"before_{action}")(*arguments)
+                with contextlib.suppress(FileNotFoundError):  # another process has just removed it
+                    before(*arguments)
+                    return
+                before(*arguments)
             except OSError as error:
                 raise Refusal(
                     f"it was about to change {arguments[0]}, which could not be kept safe "

@@ -8,7 +8,9 @@ import json
 import os
 from typing import Any
 
-LOG_FILE = "log"
+LOG_FILE, RESERVE_FILE = "log", "reserve"
+RESERVED_BYTES, _BYTES_FREED_AT_ONCE = 128 << 10, 8 << 10
+"""Held back, so that a disk that the program has filled still takes the restore's records."""
 
 
 class Tables:
@@ -24,12 +26,14 @@ class Tables:
         """Inode: another name for it, in a store. It may be listed just before it exists."""
         self.copies: dict[str, str] = {}
         """Inode: a copy of its content, in a store."""
+        self.appended: dict[str, bool] = {}
+        """Inodes that the program has opened to append to."""
         self.left: dict[str, Any] = {}
         """Path: its fingerprint when the program was done with it. Not listed while in use."""
         self.foreign: dict[str, bool] = {}
         """Paths that another process has written since the program did."""
-        self.superseded: dict[str, Any] = {}
-        """Path: its first original, where another process's version has become the original."""
+        self.superseded: dict[str, str | None] = {}
+        """Path: its first original in a store, once another process's version has that role."""
         self.downloads: dict[str, bool] = {}
         """New paths that stay."""
         self.stores: dict[str, bool] = {}
@@ -75,12 +79,17 @@ class Log(Tables):
         if key in getattr(self, table):
             self._append(table, key)
 
-    def put_if_room(self, table: str, key: str, value: object) -> None:
-        """For what is true whether or not the disk takes it."""
+    def put_if_room(self, table: str, key: str, *value: object) -> None:
+        """For what is true whether or not the disk takes it. With no value, the key is dropped."""
         try:
-            self.put(table, key, value)
+            with contextlib.suppress(OSError):
+                self._append(table, key, *value)
+                return
+            reserve = os.path.join(self.folder, RESERVE_FILE)
+            os.truncate(reserve, max(0, os.path.getsize(reserve) - _BYTES_FREED_AT_ONCE))
+            self._append(table, key, *value)
         except OSError:
-            self._apply(table, key, value)
+            self._apply(table, key, *value)
 
     def beat(self) -> None:
         """After a crash, the log's time tells the program's writes from later ones."""

@@ -27,6 +27,7 @@ _SHARED_MEMORY = "/dev/shm"
 _PARTS_OF_A_DOWNLOAD = (".incomplete", ".part", ".partial", ".lock")
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/|/lib(?:64)?/python3")
 _BYTECODE = re.compile(r"/__pycache__(?:/[^/]+\.pyc(?:\.\d+)?)?$")
+_FRESH_BYTECODE = re.compile(r"/__pycache__/[^/]+\.pyc\.\d+$")
 _TEMPORARY_NAME = re.compile(r"(?:tmp|pymp-|torchelastic_)[a-z0-9_]{8}[^/]*")
 
 
@@ -52,12 +53,15 @@ class Places(NamedTuple):
     def is_cache(self, path: str) -> bool:
         return is_under(path, self.library_caches) or is_under(path, self.cache_homes)
 
-    def is_bytecode(self, path: str) -> bool:
-        return bool(_BYTECODE.search(path)) and not is_under(path, self.library_caches)
+    def is_fresh_bytecode(self, path: str) -> bool:
+        """The temporary name under which an import writes it, beside the user's own code."""
+        if not _FRESH_BYTECODE.search(path):
+            return False
+        return not self.is_installed(path) and not is_under(path, self.library_caches)
 
     def scratch_root(self, path: str) -> str | None:
-        """The shared-memory segment, or the randomly named temporary file or folder, of a path."""
-        if os.path.dirname(path) == _SHARED_MEMORY:
+        """The shared-memory segment, bytecode folder or randomly named temporary that a path is."""
+        if os.path.dirname(path) == _SHARED_MEMORY or path.endswith("/__pycache__"):
             return path
         inside = path.startswith(self.temporary + os.sep)
         name = inside and _TEMPORARY_NAME.match(path, len(self.temporary) + 1)
@@ -85,7 +89,7 @@ def find_places(variables: Mapping[str, str], ours: Iterable[str]) -> Places:
 
 def is_under(path: str, folders: Iterable[str]) -> bool:
     """Or is one of them."""
-    return any((path + os.sep).startswith(each.rstrip(os.sep) + os.sep) for each in folders)
+    return (path + os.sep).startswith(tuple([each.rstrip(os.sep) + os.sep for each in folders]))
 
 
 def _user() -> str:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import shutil
 import stat
 from dataclasses import dataclass, field
-from typing import Callable, Iterable
+from typing import Callable, Iterable, Iterator
 
 from torchleak.undo.files import (
     Original,
+    allow_owner,
     copy_content,
     differences,
     inode_of,
@@ -20,12 +22,12 @@ from torchleak.undo.files import (
 )
 from torchleak.undo.log import Log
 from torchleak.undo.places import Places
+from torchleak.undo.processes import inodes_being_written
 from torchleak.undo.shelf import Shelf
-from torchleak.undo.writers import fingerprint, inodes_being_written, was_changed_by_others
+from torchleak.undo.writers import fingerprint, was_changed_by_others
 
 # How long a killed program's last write may come after the log's last beat.
 _SLACK_NANOSECONDS = 250_000_000
-_FULL_ACCESS = os.R_OK | os.W_OK | os.X_OK
 
 
 @dataclass
@@ -52,25 +54,37 @@ class _Restoration:
         self._originals = {
             path: fields and Original(*fields) for path, fields in sorted(log.originals.items())
         }
-        self._inodes = {each.inode for each in self._originals.values() if each}
+        self._paths: dict[str, list[str]] = {}
+        """Inode: the paths whose original it is."""
+        for path, original in self._originals.items():
+            if original and not stat.S_ISDIR(original.mode):
+                self._paths.setdefault(original.inode, []).append(path)
         self._outcome = Outcome()
         self._put_back: set[str] = set()
-        self._shared: set[int] = set()
-        """Originals that another process has written, under whatever name."""
+        self._foreign: set[str] = set()
+        self._shared: set[str] = set()
+        """Inodes that another process has written, under whatever name."""
 
     def run(self, after_crash: bool) -> Outcome:
-        self._seal(after_crash)
         self._each(self._open_folder, self._originals)
-        foreign = self._find_foreign()
-        paths = [path for path in self._originals if path not in foreign]
+        self._seal(after_crash)
+        self._each(self._look_for_others, self._originals)
+        paths = [path for path in self._originals if path not in self._foreign]
+        self._undo(paths)
+        if self._outcome.failures:  # on a full disk, one file may have made room for another
+            self._outcome.failures = {}
+            self._each(self._open_folder, paths)
+            self._undo([path for path in paths if path not in self._foreign])
+        self._each(self._leave_to_others, sorted({*self._foreign, *self._log.superseded}))
+        self._outcome.put_back = sorted(self._put_back)
+        self._outcome.set_aside_in = self._shelf.used
+        return self._outcome
+
+    def _undo(self, paths: list[str]) -> None:
         self._each(self._take_away, reversed(paths))
         self._each(self._put_name_back, paths)
         self._each(self._put_content_back, paths)
         self._each(self._put_attributes_back, reversed(paths))
-        self._each(self._leave_to_others, sorted({*foreign, *self._log.superseded}))
-        self._outcome.put_back = sorted(self._put_back)
-        self._outcome.set_aside_in = self._shelf.used
-        return self._outcome
 
     def _each(self, act: Callable[[str], None], paths: Iterable[str]) -> None:
         for path in paths:
@@ -83,58 +97,63 @@ class _Restoration:
     def _seal(self, after_crash: bool) -> None:
         """Whatever changes from here on is not the program's doing."""
         log = self._log
-        ended = os.stat(log.path).st_mtime_ns + _SLACK_NANOSECONDS
+        if after_crash and "ended" not in log.about:  # the records below change the log's time
+            log.put_if_room("about", "ended", os.stat(log.path).st_mtime_ns + _SLACK_NANOSECONDS)
         for path in self._originals:
             status, left = _look_at(path), log.left.get(path)
+            if left is not None and (len(left) > 1 or not status or stat.S_ISDIR(status.st_mode)):
+                continue
             if after_crash and status and not stat.S_ISDIR(status.st_mode):
                 changed = status.st_ctime_ns if left is None else status.st_mtime_ns
-                if changed > ended and len(left or ()) <= 1:
+                if changed > log.about["ended"]:
                     log.put_if_room("foreign", path, True)
-            if left is None:
-                log.put_if_room("left", path, fingerprint(log, path))
+            if not was_changed_by_others(log, path):
+                log.put_if_room("left", path, fingerprint(path) if status else ["absent"])
+        log.put_if_room("about", "ended")
 
-    def _find_foreign(self) -> set[str]:
+    @functools.cached_property
+    def _being_written(self) -> set[str]:
+        return inodes_being_written()
+
+    def _look_for_others(self, path: str) -> None:
         """Where nothing is left, putting the original back overwrites nothing."""
-        foreign, being_written = set(), None
-        for path, original in self._originals.items():
-            status = _look_at(path)
-            if status is None or path in self._log.downloads:
-                continue
-            is_original = original and self._is_original(path, status, original)
-            if is_original and not self._content_differs(path, status, original):
-                continue
-            if being_written is None:
-                being_written = inodes_being_written()
-            if was_changed_by_others(self._log, path) or inode_of(status) in being_written:
-                foreign.add(path)
-                self._shared.add(status.st_ino)
-        return foreign
+        status, original = _look_at(path), self._originals[path]
+        if status is None or path in self._log.downloads:
+            return
+        # With no copy to compare it with, a file may have been written for all we can see.
+        if original and self._is_original(path, status, original):
+            is_known = original.inode in self._log.copies or not stat.S_ISREG(original.mode)
+            if is_known and not self._content_differs(path, status, original):
+                return
+        if was_changed_by_others(self._log, path) or inode_of(status) in self._being_written:
+            self._foreign.add(path)
+            self._shared.add(inode_of(status))
 
     def _open_folder(self, path: str) -> None:
         status = _look_at(path)
-        if status and stat.S_ISDIR(status.st_mode) and not os.access(path, _FULL_ACCESS):
+        if status and stat.S_ISDIR(status.st_mode):
             with contextlib.suppress(PermissionError):
-                os.chmod(path, status.st_mode | stat.S_IRWXU)
+                allow_owner(path, stat.S_IRWXU)
 
     def _is_original(self, path: str, status: os.stat_result, original: Original) -> bool:
         if stat.S_IFMT(status.st_mode) != stat.S_IFMT(original.mode):
             return False
-        if stat.S_ISLNK(status.st_mode):
-            return os.readlink(path) == original.target
+        if stat.S_ISLNK(status.st_mode) and os.readlink(path) != original.target:
+            return False
         # One that was not kept never lost its name, whatever number the file system now gives it.
         return status.st_ino == original.number or not self._kept(original)
 
     def _kept(self, original: Original) -> str | None:
         names = (table.get(original.inode) for table in (self._log.links, self._log.copies))
-        is_file = not stat.S_ISDIR(original.mode) and not stat.S_ISLNK(original.mode)
-        return next((name for name in names if is_file and name and os.path.lexists(name)), None)
+        kept = (name for name in names if name and os.path.lexists(name))
+        return None if stat.S_ISDIR(original.mode) else next(kept, None)
 
     def _content_differs(self, path: str, status: os.stat_result, original: Original) -> bool:
         if not stat.S_ISREG(status.st_mode):
             return False
         copy = self._log.copies.get(original.inode)
         if copy is None:
-            return status.st_size > original.size
+            return status.st_size > original.size and original.inode in self._log.appended
         try:
             return status.st_size != original.size or any(differences(copy, path, original.size))
         except PermissionError:
@@ -144,8 +163,8 @@ class _Restoration:
         status, original = _look_at(path), self._originals[path]
         if status is None or (original and self._is_original(path, status, original)):
             return
-        is_kept = inode_of(status) in self._inodes and inode_of(status) in self._log.links
-        is_an_original = stat.S_ISREG(status.st_mode) and inode_of(status) in self._inodes
+        is_an_original = not stat.S_ISDIR(status.st_mode) and inode_of(status) in self._paths
+        is_kept = is_an_original and os.path.lexists(self._log.links.get(inode_of(status), ""))
         if path in self._log.downloads and not is_an_original:
             return
         scratch = self._places.scratch_root(path)
@@ -169,64 +188,80 @@ class _Restoration:
         if os.path.realpath(os.path.dirname(path)) != os.path.dirname(path):
             raise OSError(0, "another process has put a link in place of its folder")
         kept = self._kept(original)
+        if stat.S_ISREG(original.mode) and kept is None:
+            twins = (each for each in self._paths[original.inode] if each in self._put_back)
+            if (kept := next(twins, None)) is None:  # the program did not remove it
+                return
+        with self._writing([path]):
+            self._make(path, original, kept)
+        self._put_back.add(path)
+
+    def _make(self, path: str, original: Original, kept: str | None) -> None:
         if stat.S_ISDIR(original.mode):
             os.mkdir(path, 0o700)
-        elif stat.S_ISLNK(original.mode):
+        elif kept is None and stat.S_ISLNK(original.mode):
             os.symlink(original.target, path)
-        elif kept is None:  # the program did not remove it
-            return
-        elif kept == self._log.links.get(original.inode):
+        elif kept is None:
+            os.mknod(path, original.mode)
+        elif kept != self._log.links.get(original.inode):
+            copy_content(kept, path, self._log.beat)
+        else:
             try:
-                os.link(kept, path)
+                os.link(kept, path, follow_symlinks=False)
             except OSError:
                 os.rename(kept, path)
-        else:
-            with self._writing(path):
-                copy_content(kept, path)
-        self._put_back.add(path)
 
     def _put_content_back(self, path: str) -> None:
         status, original = _look_at(path), self._originals[path]
-        if not status or not original or status.st_ino in self._shared:
+        if not status or not original or not self._content_differs(path, status, original):
             return
-        if self._content_differs(path, status, original):
-            if not os.access(path, os.R_OK | os.W_OK):
-                os.chmod(path, status.st_mode | stat.S_IRUSR | stat.S_IWUSR)
-            with self._writing(path):
-                copy = self._log.copies.get(original.inode)
-                write_back(copy, path, original.size, self._log.beat)
-            self._put_back.add(path)
+        if inode_of(status) in self._shared or inode_of(status) in self._being_written:
+            self._foreign.add(path)
+            self._shared.add(inode_of(status))
+            return
+        with self._writing(self._paths[original.inode]):
+            allow_owner(path, stat.S_IRUSR | stat.S_IWUSR)
+            self._shelf.set_copy_aside(path)
+            self._log.beat()
+            write_back(self._log.copies.get(original.inode), path, original.size, self._log.beat)
+        self._put_back.add(path)
 
-    def _writing(self, path: str) -> contextlib.ExitStack:
+    @contextlib.contextmanager
+    def _writing(self, paths: list[str]) -> Iterator[None]:
         """If we are killed in it, the next try must not take our writes for another process's."""
-        with contextlib.suppress(OSError):
-            self._log.drop("left", path)
-        done = contextlib.ExitStack()
-        done.callback(lambda: self._log.put_if_room("left", path, fingerprint(self._log, path)))
-        return done
+        paths = [path for path in paths if path not in self._foreign]
+        for path in paths:
+            self._log.put_if_room("left", path)
+        try:
+            yield
+        finally:
+            for path in paths:
+                self._log.put_if_room("left", path, fingerprint(path))
 
     def _put_attributes_back(self, path: str) -> None:
         status, original = _look_at(path), self._originals[path]
-        if not status or not original or status.st_ino in self._shared:
+        if not status or not original or inode_of(status) in self._shared:
             return
         if stat.S_ISDIR(status.st_mode) and path not in self._put_back:
             original = original._replace(modified=status.st_mtime_ns)  # others' files count too
         elif stat.S_ISREG(status.st_mode) and status.st_size != original.size:
-            return  # another process has cut it short
-        if set_attributes(path, original):
-            self._put_back.add(path)
+            return  # another process has written it
+        with self._writing(self._paths.get(original.inode, [])):
+            if set_attributes(path, original):
+                self._put_back.add(path)
 
     def _leave_to_others(self, path: str) -> None:
         original = self._originals[path]
         kept = original and (self._log.copies.get(original.inode) or self._kept(original))
         if path in self._log.superseded:
-            kept = self._log.superseded[path][1]
+            kept = self._log.superseded[path]
         if self._places.scratch_root(path) and original is None:
             return
         place = self._shelf.place_for_original(path, kept) if kept else None
         if kept and place and os.path.lexists(kept):
             try:
-                os.link(kept, place)  # another name of it may still have to be put back
+                # Another name of it may still have to be put back.
+                os.link(kept, place, follow_symlinks=False)
             except OSError:
                 shutil.move(kept, place)
         self._outcome.left_to_others[path] = place

@@ -7,6 +7,7 @@ import os
 import shutil
 import time
 
+from torchleak.undo.files import copy_content
 from torchleak.undo.log import Log
 from torchleak.undo.store import Store, on_one_mount
 
@@ -29,14 +30,20 @@ class Shelf:
         """The file goes either way. False if there was no room for it."""
         size = os.lstat(path).st_blocks * 512
         with contextlib.suppress(OSError):
-            folder = self._folder(_SET_ASIDE, path, size)
-            if shutil.disk_usage(folder).free >= _ROOM_FOR_MORE * size:
-                os.makedirs(folder + os.path.dirname(path), exist_ok=True)
-                shutil.move(path, folder + path)
-                self.used += [folder] * (folder not in self.used)
+            if place := self._place(self._folder(_SET_ASIDE, path, size), path, size):
+                shutil.move(path, place, _copy)
                 return True
         os.unlink(path)
         return False
+
+    def set_copy_aside(self, path: str) -> None:
+        """Of a file about to be overwritten, in case a write of another process went unseen."""
+        size = os.lstat(path).st_blocks * 512
+        if self._copied + size <= _MOST_COPIED_BYTES:
+            self._copied += size
+            with contextlib.suppress(OSError):
+                if place := self._place(self._own(_SET_ASIDE), path, size):
+                    _copy(path, place)
 
     def place_for_original(self, path: str, kept: str) -> str:
         size = os.lstat(kept).st_blocks * 512 if os.path.lexists(kept) else 0
@@ -46,9 +53,21 @@ class Shelf:
             place += ".later"
         return place
 
+    def _place(self, folder: str, path: str, size: int) -> str | None:
+        if shutil.disk_usage(folder).free < _ROOM_FOR_MORE * size:
+            return None
+        os.makedirs(folder + os.path.dirname(path), exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):  # from an earlier run of the same command
+            os.unlink(folder + path)
+        self.used += [folder] * (folder not in self.used)
+        return folder + path
+
+    def _own(self, kind: str) -> str:
+        os.makedirs(own := os.path.join(self._root, kind, self._command), exist_ok=True)
+        return own
+
     def _folder(self, kind: str, path: str, size: int) -> str:
-        own = os.path.join(self._root, kind, self._command)
-        os.makedirs(own, exist_ok=True)
+        own = self._own(kind)
         if on_one_mount(os.path.dirname(path), own):
             return own
         if self._copied + size <= _MOST_COPIED_BYTES:
@@ -60,6 +79,11 @@ class Shelf:
             os.symlink(folder, f"{own}-{time.time_ns()}")  # so that it is found again
             os.mkdir(folder, 0o700)
         return folder
+
+
+def _copy(path: str, place: str) -> None:
+    copy_content(path, place)
+    shutil.copystat(path, place)
 
 
 def clear_old_shelves(root: str) -> None:

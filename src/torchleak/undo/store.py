@@ -45,9 +45,9 @@ class Store:
         is_small = os.path.getsize(path) <= SMALL_BYTES
         first, second = (self._own, path) if is_small else (path, self._own)
         try:
-            copy_content(path, name := self.name_beside(first))
+            copy_content(path, name := self.name_beside(first), self._log.beat)
         except OSError:
-            copy_content(path, name := self.name_beside(second))
+            copy_content(path, name := self.name_beside(second), self._log.beat)
         return name
 
 

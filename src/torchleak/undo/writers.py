@@ -8,210 +8,228 @@ path, its fingerprint goes into the log, and that shows later changes after a cr
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import stat
-import struct
 import time
 from dataclasses import dataclass
-from pathlib import PurePath
-from typing import Any, Collection, Iterator
+from typing import Any, Collection, Iterator, NamedTuple
 
-from torchleak.undo.files import inode_of, look_at
+from torchleak.undo import inotify
+from torchleak.undo.inotify import ATTRIB, CLOSE_WRITE, CREATE, DELETE, MODIFY, OPEN
 from torchleak.undo.log import Log, Tables
-from torchleak.undo.places import is_under
+from torchleak.undo.processes import wait_for_call_to_end
 
-# From inotify(7).
-_MODIFY, _ATTRIB, _CLOSE_WRITE, _MOVED_FROM, _MOVED_TO = 0x2, 0x4, 0x8, 0x40, 0x80
-_CREATE, _DELETE, _OVERFLOW, _IS_FOLDER, _EXCL_UNLINK = 0x100, 0x200, 0x4000, 1 << 30, 1 << 26
-_RENAMINGS = _MOVED_FROM | _MOVED_TO | _CREATE | _DELETE
-_EVENTS = _MODIFY | _ATTRIB | _CLOSE_WRITE | _RENAMINGS | _EXCL_UNLINK
-_EVENT = struct.Struct("iIII")
+_RENAMINGS = inotify.MOVED_FROM | inotify.MOVED_TO | CREATE | DELETE
+_IN_A_FOLDER = MODIFY | ATTRIB | CLOSE_WRITE | _RENAMINGS | inotify.EXCL_UNLINK
+# Linux merges an event with an equal one just before it. Asking the file for its closes as well as
+# the folder makes the two kinds alternate, so that each close is counted.
+_OF_A_FILE = OPEN | CLOSE_WRITE
 # A log that is opened at every step would otherwise add two records a step.
-_QUIET_SECONDS = 0.05
+_QUIET_SECONDS = 0.25
 _QUIET_SECONDS_WITHOUT_EVENTS = 1.0
-_LIBC = ctypes.CDLL(None)
+# A call that fails has no event, and must not hold the other threads up for long.
+_SECONDS_FOR_A_CALL = 0.25
 
 
 @dataclass
 class _Use:
-    """What the program has begun to do with a path."""
+    """What the program is doing with the file at a path."""
 
     opened: int = 0
-    renamings: int = 0
-    attributes: int = 0
     is_followed: bool = True
+    has_other_names: bool = False
+    watch: int = -1
     at: float = 0.0
+
+
+class _Awaited(NamedTuple):
+    """An event that will show that a call has been made."""
+
+    thread: int
+    at: float
+    path: str
+    mask: int
+    opens: bool
+    moves: dict[str, str] | None
 
 
 class Writers:
     def __init__(self, log: Log) -> None:
-        self._log = log
+        self._log, self._inotify = log, inotify.Inotify()
         self._uses: dict[str, _Use] = {}
         self._unsettled: set[str] = set()
         self._folders: dict[int, str] = {}
-        self._moves: dict[int, tuple[str, int]] = {}
-        can_watch = hasattr(_LIBC, "inotify_init1")
-        self._events = _LIBC.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC) if can_watch else -1
+        self._files: set[int] = set()
+        self._awaited: list[_Awaited] = []
+        self._thread = 0
+        self._silent: dict[int, float] = {}
+        """Thread: when it began its last call, if that is to change nothing and have no event."""
+        self._other_name: dict[str, str] = {}
+        """Of each file in the latest rename: a write that races with it may come under either."""
 
     def close(self) -> None:
-        if self._events >= 0:
-            os.close(self._events)
+        self._inotify.close()
 
-    def hear_last_events(self) -> None:
-        """The program has ended."""
+    def begin_call(self, thread: int) -> None:
+        """Waits for other threads' calls to be made, since they change what a path leads to."""
         self.hear_events()
-        self._settle(list(self._unsettled))
+        self._thread = thread
+        self._awaited = [each for each in self._awaited if each.thread != thread]  # they failed
+        while self._awaited:
+            seconds = self._awaited[-1].at + _SECONDS_FOR_A_CALL - time.monotonic()
+            if seconds <= 0:
+                break
+            self.hear_events(seconds)
+        self._silent[thread] = time.monotonic()
 
     def track(self, path: str) -> _Use:
-        use = self._uses.setdefault(path, _Use())
+        use = self._uses.get(path) or self._uses.setdefault(path, _Use())
         use.at = time.monotonic()
         self._unsettled.add(path)
         return use
 
-    def expect(self, path: str, *, opens: bool = False) -> None:
-        """The name is about to be made, removed or moved."""
-        use = self._watch(path)
-        use.renamings += not opens
-        use.opened += opens
-
-    def expect_open(self, path: str, *, writes: bool) -> None:
-        if writes:
-            self._watch(path).opened += 1
+    def expect(
+        self, path: str, mask: int, *, opens: bool = False, moves: dict[str, str] | None = None
+    ) -> None:
+        """`opens` is for writing. `moves` has the new path of each one that a rename changes."""
+        self._silent.pop(self._thread, None)
+        while self._silent and mask not in (OPEN, MODIFY):  # or a call bound to fail might succeed
+            thread, began = self._silent.popitem()
+            wait_for_call_to_end(thread, began + _SECONDS_FOR_A_CALL)
+        use, folder = self.track(path), os.path.dirname(path)
+        watch = self._inotify.watch(folder, _IN_A_FOLDER)
+        if watch >= 0:
+            self._folders[watch] = folder
+        if watch >= 0 and (mask != OPEN or self._watch_file(path, use)):
+            self._awaited.append(_Awaited(self._thread, use.at, path, mask, opens, moves))
         else:
-            self.expect_attributes(path)
-
-    def expect_attributes(self, path: str) -> None:
-        use = self._watch(path)
-        use.attributes += not use.opened
+            for each in (path, *(moves or {}), *(moves or {}).values()):
+                self.give_up(each)
+        if moves:
+            self._other_name = {**{new: old for old, new in moves.items()}, **moves}
 
     def give_up(self, path: str) -> None:
         """From now on, whatever happens to the path counts as the program's."""
-        self.track(path).is_followed = False
+        if path in self._log.originals:
+            self.track(path).is_followed = False
 
-    def hear_events(self) -> None:
-        for folder, mask, cookie, name in self._read_events():
-            if mask & _OVERFLOW:
+    @contextlib.contextmanager
+    def own_change(self, path: str) -> Iterator[None]:
+        """For what the keeper itself does to a path."""
+        use = self.track(path)
+        was_followed, use.is_followed = use.is_followed, False
+        try:
+            yield
+        finally:
+            self.hear_events()
+            use.is_followed = was_followed
+
+    def hear_events(self, seconds: float = 0.0) -> None:
+        for watch, mask, name in self._inotify.events(seconds):
+            if mask & inotify.OVERFLOW:
+                self._awaited = []
                 for path in self._unsettled:
                     self._uses[path].is_followed = False
-            elif name and folder in self._folders:
-                self._hear(os.path.join(self._folders[folder], name), mask, cookie)
+            elif name and watch in self._folders:
+                self._hear(os.path.join(self._folders[watch], name), mask)
+            elif mask & OPEN:
+                for path in {e.path for e in self._awaited if self._uses[e.path].watch == watch}:
+                    self._take_awaited(path, OPEN)
+
+    def hear_last_events(self) -> None:
+        """The program has ended."""
+        self.hear_events()
+        for path, use in self._uses.items():
+            if use.has_other_names and not was_changed_by_others(self._log, path):
+                self.track(path).has_other_names = False
+        self._settle(list(self._unsettled))
 
     def settle(self) -> None:
         self.hear_events()
         before = time.monotonic() - _QUIET_SECONDS
-        self._settle([p for p in self._unsettled if self._uses[p].at < before and self._is_done(p)])
+        uses = ((path, self._uses[path]) for path in self._unsettled)
+        done = {p for p, use in uses if use.at < before and use.is_followed and not use.opened}
+        for each in self._awaited if done else ():
+            done -= {each.path, *(each.moves or {}), *(each.moves or {}).values()}
+        self._settle(done)
 
     def settle_all_but(self, still_open: Collection[str], seen_at: float) -> None:
         """For a system with no events, where someone else looks at what the program has open."""
         before = time.monotonic() - (time.time() - seen_at) - _QUIET_SECONDS_WITHOUT_EVENTS
         self._settle([p for p in self._unsettled - set(still_open) if self._uses[p].at < before])
 
-    def _watch(self, path: str) -> _Use:
-        use, folder = self.track(path), os.path.dirname(path)
-        watch = -1
-        if self._events >= 0:
-            watch = _LIBC.inotify_add_watch(self._events, os.fsencode(folder), _EVENTS)
-        if watch < 0:
-            use.is_followed = False
-        else:
-            self._folders[watch] = folder
-        return use
-
-    def _is_done(self, path: str) -> bool:
-        use = self._uses[path]
-        if use.opened or use.renamings or use.attributes or not use.is_followed:
-            return False
-        above = (self._uses.get(str(folder)) for folder in PurePath(path).parents)
-        return not any(each.renamings or not each.is_followed for each in above if each)
-
-    def _settle(self, paths: list[str]) -> None:
+    def _settle(self, paths: Collection[str]) -> None:
         for path in paths:
             self._unsettled.discard(path)
-            self._log.put_if_room("left", path, fingerprint(self._log, path))
+            # The program may go on to write it under another of its names.
+            length = 1 if self._uses[path].has_other_names else None
+            self._log.put_if_room("left", path, fingerprint(path)[:length])
+        if paths:  # a user has only so many watches
+            needed = {self._uses[path].watch for path in self._unsettled}
+            for watch in self._files - needed:
+                self._inotify.unwatch(watch)
+            self._files &= needed
 
-    def _hear(self, path: str, mask: int, cookie: int) -> None:
-        use = self._uses.get(path)
-        if use is None:
+    def _watch_file(self, path: str, use: _Use) -> bool:
+        use.watch = self._inotify.watch(path, _OF_A_FILE)
+        self._files.add(use.watch)
+        return use.watch >= 0
+
+    def _take_awaited(self, path: str, mask: int) -> list[_Awaited]:
+        met = [each for each in self._awaited if each.path == path and each.mask & mask]
+        for each in met:
+            self._awaited.remove(each)
+            self._uses[path].opened += each.opens
+            if each.opens and mask & CREATE:
+                self._watch_file(path, self._uses[path])
+            if each.moves:
+                self._follow(each.moves)
+                each.moves.clear()  # the rename's other events share it
+        return met
+
+    def _hear(self, path: str, mask: int) -> None:
+        if path not in self._uses:
             return
+        met, use = self._take_awaited(path, mask), self._uses[path]
         if mask & _RENAMINGS:
-            is_ours = bool(use.renamings or (mask & _CREATE and use.opened))
-            use.renamings = max(0, use.renamings - 1)
-            self._follow_name(path, use, mask, cookie)
-        elif mask & _CLOSE_WRITE:
-            is_ours = use.opened > 0
-            use.opened -= is_ours
+            is_ours = bool(met)
+            if mask & DELETE or not met:  # a file that has lost its name has no more events
+                use.opened = 0
         else:
-            is_ours = bool(use.opened or use.attributes or mask & _ATTRIB)
-            use.attributes = max(0, use.attributes - 1)
-        if not is_ours and use.is_followed and not mask & _IS_FOLDER:
+            writer = use if use.opened else self._uses.get(self._other_name.get(path, ""), use)
+            is_ours = bool(met or writer.opened or mask & ATTRIB) or not os.path.isfile(path)
+            if mask & CLOSE_WRITE:
+                writer.opened = max(0, writer.opened - 1)
+            elif not is_ours:  # some kernels report a truncation before the open that made it
+                is_ours = any(each.path == path for each in self._awaited)
+        is_news = not mask & inotify.IS_FOLDER and path not in self._log.foreign
+        if not is_ours and use.is_followed and is_news:
             self._log.put_if_room("foreign", path, True)
 
-    def _follow_name(self, path: str, use: _Use, mask: int, cookie: int) -> None:
-        """An open file's later events come under its new name, and a removed one has none."""
-        if mask & (_MOVED_FROM | _DELETE):
-            if mask & _MOVED_FROM:
-                self._moves[cookie] = path, use.opened
-            if not use.renamings:  # or else an empty file takes its place, about to be opened
-                use.opened = 0
-        elif mask & _MOVED_TO and cookie in self._moves:
-            old, use.opened = self._moves.pop(cookie)
-            use.is_followed &= self._uses[old].is_followed
-            if mask & _IS_FOLDER:
-                self._follow_folder(old, path)
-
-    def _follow_folder(self, old: str, new: str) -> None:
-        for watch, folder in self._folders.items():
-            if is_under(folder, [old]):
-                self._folders[watch] = new + folder[len(old) :]
-        for path in [each for each in self._unsettled if each.startswith(old + os.sep)]:
-            moved = new + path[len(old) :]
-            if moved in self._uses:
-                self._uses[moved], self._uses[path] = self._uses[path], _Use()
-
-    def _read_events(self) -> Iterator[tuple[int, int, int, str]]:
-        with contextlib.suppress(BlockingIOError):
-            while self._events >= 0:
-                data, start = os.read(self._events, 1 << 16), 0
-                while start < len(data):
-                    folder, mask, cookie, length = _EVENT.unpack_from(data, start)
-                    start += _EVENT.size + length
-                    name = data[start - length : start].rstrip(b"\0")
-                    yield folder, mask, cookie, os.fsdecode(name)
+    def _follow(self, moves: dict[str, str]) -> None:
+        """An open file's later events come under its new name."""
+        self._folders = {watch: moves.get(path, path) for watch, path in self._folders.items()}
+        moved = {old: self._uses[old] for old in moves if old in self._uses}
+        for old, use in moved.items():
+            self._uses[old] = _Use(is_followed=use.is_followed)
+        for old, use in moved.items():
+            if replaced := self._uses.get(moves[old]):
+                use.is_followed &= replaced.is_followed
+                use.at = 0.0  # its folder may be unwatched, so take its fingerprint soon
+                self._uses[moves[old]] = use
 
 
-def fingerprint(log: Tables, path: str) -> list[Any]:
-    """A device's number may change when the machine restarts, so it is left out."""
-    status = look_at(path)
-    if status is None:
-        return ["absent"]
-    if stat.S_ISDIR(status.st_mode):
-        return ["folder"]
-    # The program may go on to write it under another of its names.
-    has_other_names = status.st_nlink > 1 + (inode_of(status) in log.links)
-    return [status.st_ino, *(() if has_other_names else (status.st_size, status.st_mtime_ns))]
+def fingerprint(path: str) -> list[Any]:
+    """Empty where it cannot be had. A device's number may change on a restart, so is left out."""
+    try:
+        status = os.lstat(path)
+    except OSError as error:
+        return [] if isinstance(error, PermissionError) else ["absent"]
+    if stat.S_ISREG(status.st_mode):
+        return [status.st_ino, status.st_size, status.st_mtime_ns]
+    return ["folder"] if stat.S_ISDIR(status.st_mode) else [status.st_ino, status.st_size]
 
 
 def was_changed_by_others(log: Tables, path: str) -> bool:
-    if path in log.foreign or path not in log.left:
-        return path in log.foreign
-    left, status = log.left[path], look_at(path)
-    if status is None or stat.S_ISDIR(status.st_mode):
-        return bool(left != fingerprint(log, path))
-    return bool(left != [status.st_ino, status.st_size, status.st_mtime_ns][: len(left)])
-
-
-def inodes_being_written() -> set[str]:
-    """By the processes that we may look at. Only Linux tells."""
-    found = set()
-    for pid in filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else ()):
-        with contextlib.suppress(OSError):
-            for entry in os.scandir(f"/proc/{pid}/fd"):
-                with contextlib.suppress(OSError):
-                    if entry.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:
-                        found.add(inode_of(entry.stat()))
-            with open(f"/proc/{pid}/maps", "rb") as maps:
-                for fields in (line.split() for line in maps if b" rw-s " in line):
-                    device = os.makedev(*(int(part, 16) for part in fields[3].split(b":")))
-                    found.add(f"{device}:{int(fields[4])}")
-    return found
+    left = log.left.get(path)
+    return path in log.foreign or bool(left and left != fingerprint(path)[: len(left)])
