@@ -69,6 +69,7 @@ class Program:
 
     def __init__(self, seed, *, only_python=False, extra=()):
         self.dice, self.held, self.seen = random.Random(seed), [], []
+        self._last_open = None
         self.acts = [
             *[self.open] * 6,
             *[self.rename, self.write, self.remove] * 3,
@@ -122,6 +123,9 @@ class Program:
 
     def open(self, path, _):
         how = self.dice.choice([*_OPENINGS, "w", "a"])
+        if self._last_open and self.dice.random() < 0.3:  # as a log is
+            path, how = self._last_open
+        self._last_open = path, how
         if threading.active_count() > 1 and os.path.exists(path) and not os.path.isfile(path):
             return None  # a fifo's close, racing with its replacement, passes for another's write
         with self._spelled(path) as (name, folder):

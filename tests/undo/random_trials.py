@@ -33,7 +33,9 @@ class Case:
         self.grow()
         # Paths settle between operations, as they would in a program that takes its time.
         writers._QUIET_SECONDS = self.dice.choice([0, 0, 0.002, 1])
-        keeper._SECONDS_BETWEEN_BEATS = self.dice.choice([0.0002, 0.02])
+        keeper._SECONDS_BETWEEN_BEATS = (
+            0.0002 if "strict" in settings else self.dice.choice([0.0002, 0.05])
+        )
 
     def grow(self):
         remove_tree(self.trial.project)
@@ -139,7 +141,7 @@ def others(case):
 
     def let_other_write(path, _):
         how = case.dice.choice(["append", "in place", "replace"])
-        time.sleep(0.025 * is_strict)
+        time.sleep(0.005 * is_strict)
         other(path, how, case.dice.getrandbits(30))
 
     is_strict = "strict" in case.settings

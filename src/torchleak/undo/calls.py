@@ -12,7 +12,7 @@ from torchleak.undo.seccomp import HANDOVER_FLAG, MACHINE, Call, Rule, read_memo
 
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW, _AT_EMPTY_PATH = -100, 0x100, 0x400, 0x1000
 _LONGEST_PATH = 4096
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _EXCLUSIVE = os.O_CREAT | os.O_EXCL
 _OWN_FOLDER = re.compile(r"^/proc/(?:self|thread-self)(?=/)|^/dev(?=/fd/)")
 _STREAM = re.compile(r"/dev/std(?:in|out|err)|/(?:dev|proc/[^/]+)/fd/[012]")
@@ -111,7 +111,7 @@ def rules(*, reads: bool, network: bool) -> list[Rule]:
             found.append(Rule(number, flags, spared, if_none=True))
         elif is_wanted:
             only_writing = kind.action == "open" and flags >= 0 and not reads
-            found.append(Rule(number, flags, _WRITING) if only_writing else Rule(number))
+            found.append(Rule(number, flags, WRITING) if only_writing else Rule(number))
     return found
 
 
@@ -152,6 +152,14 @@ class Paused:
             return name or None
         return os.path.join(os.readlink(start), name)
 
+    def status(self) -> os.stat_result | None:
+        """Of the file that the path leads to. Much cheaper than `real_path`."""
+        start, name = self._path("d", "p")
+        try:
+            return os.stat(self._whole(start, name)) if name else None
+        except OSError:
+            return None
+
     def real_path(self, *, new: bool = False) -> str | None:
         """None where the call is bound to fail, or is about no file."""
         start, name = self._path("D", "P") if new else self._path("d", "p")
@@ -162,7 +170,7 @@ class Paused:
             if (target := _target(name or start)) is None:
                 self.nameless = name or start
             return target
-        whole = f"{self._process}/root{name}" if name[0] == os.sep else f"{start}/{name}"
+        whole = self._whole(start, name)
         folder, last = os.path.split(whole.rstrip(os.sep))
         if last in (os.curdir, os.pardir):
             folder, last = whole, ""
@@ -184,6 +192,9 @@ class Paused:
         if name.endswith(os.sep) and os.path.isfile(path):
             return None
         return os.path.realpath(path) if not new and self._follows(path) else path
+
+    def _whole(self, start: str, name: str) -> str:
+        return f"{self._process}/root{name}" if name[0] == os.sep else f"{start}/{name}"
 
     def _follows(self, path: str) -> bool:
         action = self.kind.action

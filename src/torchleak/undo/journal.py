@@ -52,6 +52,15 @@ class Journal:
         else:
             self._originals.keep_content(path, status)
         self.writers.expect(path, OPEN if opens else MODIFY, opens=opens)
+        use = self.writers.track(path)
+        if (
+            opens
+            and use.is_followed
+            and not use.has_other_names
+            and path not in self._log.downloads
+        ):
+            status = os.lstat(path)  # an empty file may have taken its place
+            self.writers.reopenings[status.st_dev, status.st_ino, flags] = path
 
     def before_resize(self, path: str) -> None:
         status = look_at(path)

@@ -17,7 +17,7 @@ from torchleak.undo.journal import Denial, Journal, Refusal
 from torchleak.undo.log import Log
 from torchleak.undo.places import is_under
 
-_SECONDS_BETWEEN_BEATS = 0.02
+_SECONDS_BETWEEN_BEATS = 0.05
 _SECONDS_FOR_A_REQUEST = 2.0
 _RENAME_NOREPLACE, _RENAME_EXCHANGE = 1, 2
 _MOST_READS = 20_000
@@ -147,9 +147,13 @@ class Keeper:
         flags = paused.flags
         if self.reads is not None and action in ("read", "open"):
             self._note_read(paused, flags if action == "open" else 0)
-        if action == "read" or _only_reads(paused):
+        if action == "read" or (action == "open" and not flags & calls.WRITING):
             return None
-        self._journal.writers.begin_call(thread)
+        writers = self._journal.writers
+        writers.begin_call(thread)
+        status = paused.status() if action == "open" and writers.reopenings else None
+        if status and writers.expect_reopening(status, flags):  # a log, at every step
+            return None
         path = paused.real_path()
         if action == "link":
             if (path or paused.nameless) and (new_path := paused.real_path(new=True)):
@@ -221,4 +225,4 @@ class Keeper:
 def _only_reads(paused: calls.Paused) -> bool:
     if paused.kind.action != "open" or "h" in paused.kind.arguments:
         return False
-    return not paused.flags & (os.O_ACCMODE | os.O_CREAT | os.O_TRUNC)
+    return not paused.flags & calls.WRITING

@@ -64,6 +64,8 @@ class Writers:
         self._thread = 0
         self._silent: dict[int, float] = {}
         """Thread: when it began its last call, if that is to change nothing and have no event."""
+        self.reopenings: dict[tuple[int, int, int], str] = {}
+        """Device, inode and flags of recent opens: the path. Emptied whenever it may be stale."""
         self._other_name: dict[str, str] = {}
         """Of each file in the latest rename: a write that races with it may come under either."""
 
@@ -108,6 +110,13 @@ class Writers:
         if moves:
             self._other_name = {**{new: old for old, new in moves.items()}, **moves}
 
+    def expect_reopening(self, status: os.stat_result, flags: int) -> bool:
+        """False unless this open repeats a recent one, and so there is nothing new to keep."""
+        if path := self.reopenings.get((status.st_dev, status.st_ino, flags)):
+            now = self._uses[path].at = self._silent.pop(self._thread)
+            self._awaited.append(_Awaited(self._thread, now, path, OPEN, True, None))
+        return bool(path)
+
     def give_up(self, path: str) -> None:
         """From now on, whatever happens to the path counts as the program's."""
         if path in self._log.originals:
@@ -127,7 +136,7 @@ class Writers:
     def hear_events(self, seconds: float = 0.0) -> None:
         for watch, mask, name in self._inotify.events(seconds):
             if mask & inotify.OVERFLOW:
-                self._awaited = []
+                self._awaited, self.reopenings = [], {}
                 for path in self._unsettled:
                     self._uses[path].is_followed = False
             elif name and watch in self._folders:
@@ -169,6 +178,7 @@ class Writers:
             for watch in self._files - needed:
                 self._inotify.unwatch(watch)
             self._files &= needed
+            self.reopenings.clear()
 
     def _watch_file(self, path: str, use: _Use) -> bool:
         use.watch = self._inotify.watch(path, _OF_A_FILE)
@@ -202,6 +212,8 @@ class Writers:
                 writer.opened = max(0, writer.opened - 1)
             elif not is_ours:  # some kernels report a truncation before the open that made it
                 is_ours = any(each.path == path for each in self._awaited)
+        if mask & _RENAMINGS or not is_ours:
+            self.reopenings.clear()
         is_news = not mask & inotify.IS_FOLDER and path not in self._log.foreign
         if not is_ours and use.is_followed and is_news:
             self._log.put_if_room("foreign", path, True)
