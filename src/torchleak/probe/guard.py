@@ -138,8 +138,9 @@ class _Reporter:
             *(("ScriptModule", each) for each in ("save", "_save_for_mobile")),
             ("ScriptFunction", "save"),
         ):
-            if hasattr(getattr(getattr(torch, "_C", None), owner, None), name):
-                self._wrap(getattr(torch._C, owner), name, "open")
+            writer = getattr(getattr(torch, "_C", None), owner, None)
+            if writer and hasattr(writer, name):
+                self._wrap(writer, name, "open")
 
     def _wrap_safetensors(self, module: Any) -> None:
         self._wrap(module, "serialize_file", "unseen_writes")
