@@ -11,9 +11,9 @@ NAME_A_STEP = "name one with --step MODULE:FUNCTION or --loop FILE:LINE"
 def uncaught(job: Supervisor) -> Raised | None:
     """The exception that ended the job. Of several ranks, the first to fail took the rest down."""
     raised = job.all(Raised)
-    if job.killed_for == "refusal":  # it has only passed our own error on
-        raised = []
-    elif job.is_stopping and job.killed_for is None and job.request.target.kind == "command":
+    if job.refusal:  # from then on it has only passed our own error on
+        raised = [m for _, m in job.messages[: job.heard_before_refusal] if isinstance(m, Raised)]
+    if job.is_stopping and job.killed_for is None and job.request.target.kind == "command":
         raised = [each for each in raised if type(each) is not Raised]
     elif job.status == 0 and not job.is_stopping:
         raised = []

@@ -1,6 +1,7 @@
 """Starts the probe's fork server in an interpreter, and hands it one job at a time."""
 
 import contextlib
+import functools
 import json
 import os
 import selectors
@@ -13,11 +14,21 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from torchleak.measuring.interruption import Interruption
-from torchleak.measuring.supervisor import Supervisor
+from torchleak.measuring.supervisor import Supervisor, leave_word
 from torchleak.measuring.switchboard import Switchboard
 from torchleak.probe.libc import IS_DARWIN
-from torchleak.protocol.jobs import INTERRUPTED_FILE, JOB_FILE, KEEPER_FILE, STOP_FILE, Job, Prepare
-from torchleak.protocol.messages import Cleared, Exited, Ready, Refused, Started
+from torchleak.protocol.jobs import (
+    FINISHED_FILE,
+    INTERRUPTED_FILE,
+    JOB_FILE,
+    KEEPER_FILE,
+    STOP_FILE,
+    UNSEEN_FILE,
+    Job,
+    Prepare,
+    Reply,
+)
+from torchleak.protocol.messages import Cleared, Exited, Message, Raised, Ready, Refused, Started
 from torchleak.protocol.wire import Decoder, encode
 from torchleak.support.errors import Unavailable
 from torchleak.support.paths import PACKAGE_DIR
@@ -53,6 +64,7 @@ class ProbeProcess:
             for fd in (orders_in, events_out, output_out):
                 os.close(fd)
         os.set_blocking(self._output, False)
+        os.set_blocking(self._events, False)
         self._decoder = Decoder()
         self._folder: Path | None = None
         self._order(prepare)
@@ -82,6 +94,7 @@ class ProbeProcess:
             finally:
                 if not run.is_over:
                     self._kill(supervisor)
+                    run.give_up()
                     self._abandon()
 
     def _follow(
@@ -90,8 +103,9 @@ class ProbeProcess:
         supervisor = run.supervisor
         while not run.is_over:
             if self._folder and not supervisor.folder:
-                run.switchboard = Switchboard(self._folder, selector, supervisor.hear)
-                for name in (STOP_FILE, INTERRUPTED_FILE):
+                hear = functools.partial(self._hear_process, run)
+                run.switchboard = Switchboard(self._folder, selector, hear)
+                for name in (STOP_FILE, INTERRUPTED_FILE, FINISHED_FILE, UNSEEN_FILE):
                     (self._folder / name).unlink(missing_ok=True)
                 (self._folder / JOB_FILE).write_bytes(encode(run.job))
                 supervisor.folder = self._folder
@@ -99,6 +113,7 @@ class ProbeProcess:
             ready = selector.select(_POLL_SECONDS)
             for key, _ in ready:
                 key.data()
+            run.look_for_outsiders()
             if run.is_over:
                 return
             if not self.alive:
@@ -107,10 +122,11 @@ class ProbeProcess:
                 return
             run.tell_what_is_open()
             if run.interruption:
-                if run.interruption.is_overdue():
-                    self._kill(supervisor)
+                if run.interruption.is_finished():
+                    run.give_up()
             elif supervisor.status is not None or is_time_to_end():
                 if run.is_ended_gently:
+                    self._drain(run)
                     run.interrupt()
                 elif supervisor.status is None:
                     self._kill(supervisor)
@@ -145,7 +161,11 @@ class ProbeProcess:
 
     def _hear(self, run: "_Run") -> None:
         supervisor = run.supervisor
-        for message in self._decoder.feed(os.read(self._events, _READ_BYTES)):
+        try:
+            data = os.read(self._events, _READ_BYTES)
+        except BlockingIOError:
+            return
+        for message in self._decoder.feed(data):
             match message:
                 case Ready(folder):
                     self._folder = Path(folder)
@@ -157,6 +177,11 @@ class ProbeProcess:
                     supervisor.status = -signal.SIGKILL if run.interruption else status
                 case Cleared(reads):
                     supervisor.reads, run.is_over = reads, True
+
+    def _hear_process(self, run: "_Run", pid: int, message: Message) -> Reply | None:
+        if isinstance(message, Raised):  # if a refusal caused it, the server has said so by now
+            self._hear(run)
+        return run.supervisor.hear(pid, message)
 
     def _drain(self, run: "_Run") -> None:
         with contextlib.suppress(BlockingIOError):
@@ -184,13 +209,30 @@ class _Run:
         has_started = self.supervisor.tree.worker is not None
         return bool(self.job.guard) and has_started and not self.supervisor.is_undone_whole
 
+    def look_for_outsiders(self) -> None:
+        """A process that a scheduler has started is no descendant, and hidden from the kernel."""
+        supervisor, guard = self.supervisor, self.job.guard
+        if guard and supervisor.folder and supervisor.tree.worker and not supervisor.tree.journal:
+            supervisor.is_undone_whole &= not os.access(f"{supervisor.folder}/{UNSEEN_FILE}", 0)
+            if not supervisor.is_undone_whole:
+                supervisor.tree.journal = guard.journal
+
     def interrupt(self) -> None:
-        assert self.job.guard and self.supervisor.folder
         if self.switchboard:
             self.switchboard.hear_what_waits()
-        tree, journal = self.supervisor.tree, self.job.guard.journal
-        self.interruption = Interruption(tree, self.supervisor.folder, journal)
+        self._leave_word(INTERRUPTED_FILE)
+        self.interruption = Interruption(self.supervisor.tree, self.supervisor.request.cap)
+        if self.supervisor.status is None:
+            self.interruption.press_ctrl_c()
         self.hang_up(is_deaf=True)
+
+    def give_up(self) -> None:
+        """The server may now kill what is left."""
+        self._leave_word(FINISHED_FILE)
+
+    def _leave_word(self, name: str) -> None:
+        if self.supervisor.folder:
+            leave_word(self.supervisor.folder, name)
 
     def hang_up(self, *, is_deaf: bool = False) -> None:
         if switchboard := self.switchboard:

@@ -15,7 +15,8 @@ import psutil
 
 from torchleak.probe.darwin import footprint
 from torchleak.probe.libc import IS_DARWIN
-from torchleak.probe.processes import JANITOR
+from torchleak.probe.processes import is_janitor
+from torchleak.protocol.jobs import JOURNAL_VARIABLE
 from torchleak.support.units import GIB, MIB
 
 _SECONDS_BETWEEN_CHECKS = 0.04
@@ -86,6 +87,16 @@ def limited_cgroups(root: Path) -> Iterator[tuple[Path, int]]:
                         yield mount / level, int((mount / level / name).read_text())
 
 
+def processes_of(journal: str) -> list[psutil.Process]:
+    """Also those that are not our descendants, such as the tasks of `srun`."""
+    found = []
+    for pid in set(psutil.pids()) - {os.getpid()}:
+        with contextlib.suppress(psutil.Error, OSError):
+            if (process := psutil.Process(pid)).environ().get(JOURNAL_VARIABLE) == journal:
+                found.append(process)
+    return found
+
+
 class ProcessTree:
     """All the processes under `root`, without that one."""
 
@@ -93,6 +104,8 @@ class ProcessTree:
         self._root = root
         self.worker: int | None = None
         """The first of them, which leads their process group."""
+        self.journal: str | None = None
+        """With it, all of that run's processes count, whoever started them."""
         self._processes: list[psutil.Process] = []
         self._next_check = self._next_listing = 0.0
         self._reserve: int | None = None
@@ -149,15 +162,27 @@ class ProcessTree:
                     sizes[file.path] = os.stat(file.path).st_size
         return sizes
 
+    def bytes_written(self) -> dict[int, int]:
+        """By each process, to disks. Only Linux tells."""
+        if not hasattr(psutil.Process, "io_counters"):
+            return {}
+        return dict(self._each(lambda p: (p.pid, p.io_counters().write_bytes)))
+
+    def living(self) -> tuple[list[psutil.Process], list[psutil.Process]]:
+        """The program's own, and the janitors that free its shared memory once those have ended."""
+        self._next_listing = 0.0
+        kinds = dict(self._each(lambda p: (p, _is_janitor(p))))
+        alive = [p for p in self._each(lambda p: p.status() != psutil.STATUS_ZOMBIE and p) if p]
+        return [p for p in alive if not kinds.get(p)], [p for p in alive if kinds.get(p)]
+
     def kill(self) -> None:
         """All are halted first, so that none acts on the death of another."""
-        self._next_listing = 0.0
-        doomed = [p for p in self._each(lambda p: None if p.name().startswith(JANITOR) else p) if p]
+        doomed, janitors = self.living()
         for end in (psutil.Process.suspend, psutil.Process.kill):
             for process in doomed:
                 with contextlib.suppress(psutil.Error):
                     end(process)
-        if self.worker:
+        if self.worker and not janitors:  # multiprocessing's is in the group
             with contextlib.suppress(OSError):
                 os.killpg(self.worker, signal.SIGKILL)
 
@@ -171,12 +196,17 @@ class ProcessTree:
             with contextlib.suppress(psutil.Error):
                 listed = psutil.Process(self._root).children(recursive=True)
                 # On macOS, a process whose parent has ended is no longer under the root.
-                gone = set(self._processes) - set(listed)
+                others = processes_of(self.journal) if self.journal else []
+                gone = {*self._processes, *others} - set(listed)
                 self._processes = [*listed, *filter(psutil.Process.is_running, gone)]
             self._next_listing = time.monotonic() + _SECONDS_BETWEEN_LISTINGS
         for process in self._processes:
             with contextlib.suppress(psutil.Error, OSError):
                 yield ask(process)
+
+
+def _is_janitor(process: psutil.Process) -> bool:
+    return is_janitor(process.cmdline())
 
 
 def _listens(process: psutil.Process) -> bool:

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from torchleak.environments.processes import tethered
+from torchleak.measuring.interruption import Writing
 from torchleak.measuring.output import Output
 from torchleak.measuring.process_tree import ProcessTree
 from torchleak.measuring.request import Request
-from torchleak.protocol.jobs import STOP_FILE, Reply
+from torchleak.protocol.jobs import JOB_FILE, STOP_FILE, Reply
 from torchleak.protocol.messages import Environment, Final, Message, Progress, Question, ScriptEnded
 
 M = TypeVar("M", bound=Message)
@@ -20,8 +21,18 @@ _SECONDS_BETWEEN_LOOKS = 0.5
 _BUSY_SHARE = 0.05
 # A process that is in mid-step is killed only when no file has changed for this long.
 _STILL_SECONDS, _STILL_SECONDS_WHEN_PARKED, _LONGEST_WRITE_SECONDS = 1.5, 0.1, 60.0
+_LONGEST_SECONDS_OF_A_LOG = 5.0
 _IDLE_SECONDS_BEFORE_DRIVING = 3.0
 _DRIVE = 'exec >/dev/null 2>"$1"; eval "$2"'
+
+
+def leave_word(folder: Path, name: str) -> None:
+    """Makes a file for the job's processes to find. A link needs no room on a full disk."""
+    with contextlib.suppress(OSError):
+        try:
+            (folder / name).touch()
+        except OSError:
+            (folder / name).hardlink_to(folder / JOB_FILE)
 
 
 class Supervisor:
@@ -34,6 +45,7 @@ class Supervisor:
         """The first process's exit code, or minus the signal that ended it."""
         self.killed_for: Literal["time", "memory", "drive", "refusal"] | None = None
         self.refusal = ""
+        self.heard_before_refusal = 0
         self.is_undone_whole = False
         """Every write will be undone, so it can be killed at any moment."""
         self.reads: tuple[str, ...] | None = None
@@ -46,12 +58,12 @@ class Supervisor:
         self.stepping: set[int] = set()
         self._held = contextlib.ExitStack()
         self._drive: subprocess.Popen[str] | None = None
-        self._files: dict[str, int] = {}
+        self._writing: Writing | None = None
         self._cpu_seconds = 0.0
 
     def begin(self, server: int) -> None:
         self.tree = ProcessTree(server)
-        self.heard_at = self._looked_at = self._busy_at = self._changed_at = time.monotonic()
+        self.heard_at = self._looked_at = self._busy_at = time.monotonic()
         self._stopped_at = 0.0
 
     def close(self) -> None:
@@ -78,13 +90,13 @@ class Supervisor:
         """Each process parks at the end of its step, and then all are killed together."""
         if not self.is_stopping:
             self.is_stopping = True
-            self._stopped_at = self._changed_at = time.monotonic()
+            self._stopped_at = time.monotonic()
             if self.folder:
-                (self.folder / STOP_FILE).touch()
+                leave_word(self.folder, STOP_FILE)
 
     def refuse(self, reason: str) -> None:
         if not self.refusal:
-            self.refusal = reason
+            self.refusal, self.heard_before_refusal = reason, len(self.messages)
             self.killed_for = self.killed_for or (None if self.is_stopping else "refusal")
 
     def is_time_to_kill(self) -> bool:
@@ -144,11 +156,15 @@ class Supervisor:
             self.drive_complaint = text.rpartition("\n")[2][:300]
 
     def _has_finished_writing(self, now: float) -> bool:
-        files = {} if self.is_undone_whole else self.tree.files_being_written()
-        if files != self._files:
-            self._files, self._changed_at = files, now
+        writing = self._writing = self._writing or Writing(self.tree)
+        if not self.is_undone_whole:
+            writing.look()
         if self.stepping & self.tree.pids():
             wanted = _STILL_SECONDS
         else:
-            wanted = _STILL_SECONDS_WHEN_PARKED if files else 0.0
-        return now - self._changed_at >= wanted or now - self._stopped_at > _LONGEST_WRITE_SECONDS
+            wanted = _STILL_SECONDS_WHEN_PARKED if writing.sizes else 0.0
+        return (
+            time.monotonic() - writing.changed_at >= wanted
+            or now - writing.saved_at > _LONGEST_SECONDS_OF_A_LOG
+            or now - self._stopped_at > _LONGEST_WRITE_SECONDS
+        )

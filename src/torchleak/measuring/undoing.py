@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from torchleak.protocol.jobs import JOURNAL_VARIABLE
+from torchleak.measuring.process_tree import processes_of
 from torchleak.support.errors import TorchleakError
 from torchleak.support.paths import PACKAGE_DIR, cache_dir
 from torchleak.undo import folder
@@ -90,16 +90,6 @@ def recover() -> Iterator[Outcome | NotUndone]:
                 yield error
         yield from folder.take_untold(root)
         clear_old_shelves(root)
-
-
-def processes_of(journal: str) -> list[psutil.Process]:
-    """Also those that are not our descendants, such as the tasks of `srun`."""
-    found = []
-    for pid in set(psutil.pids()) - {os.getpid()}:
-        with contextlib.suppress(psutil.Error, OSError):
-            if (process := psutil.Process(pid)).environ().get(JOURNAL_VARIABLE) == journal:
-                found.append(process)
-    return found
 
 
 def _undo(journal: str, *, after_crash: bool) -> list[Outcome]:

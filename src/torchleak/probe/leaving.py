@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import fcntl
 import gc
@@ -9,6 +10,7 @@ import io
 import os
 import stat
 import sys
+import threading
 import weakref
 from typing import Any
 
@@ -27,6 +29,14 @@ def tidy_up() -> None:
     for finalizer in _temporary_folders() - _inherited:
         with contextlib.suppress(Exception):
             finalizer()
+
+
+def leave_as_python_does() -> None:
+    """A scenario's process has been interrupted, and is about to skip the interpreter's exit."""
+    with contextlib.suppress(BaseException):
+        threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    tidy_up()
 
 
 def _temporary_folders() -> set[Any]:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
+import re
 from collections import defaultdict
-from typing import Collection
+from typing import Collection, Sequence
 
 from torchleak.probe.libc import IS_DARWIN, LIBC
+from torchleak.protocol.jobs import JOURNAL_VARIABLE
 
-JANITOR = "torch_shm_manag"
-"""torch's process that frees shared memory once its users have died, as Linux cuts its name."""
+_JANITOR = re.compile(r"(?:\S*/)?torch_shm_manager\b|.* -c from [\w.]+resource_tracker import main")
 
 
 def has_children() -> bool:
@@ -33,12 +35,26 @@ def descendants(root: int, without: Collection[int] = ()) -> list[int]:
     return found[1:]
 
 
-def is_janitor(pid: int) -> bool:
+def is_janitor(command: Sequence[str]) -> bool:
+    """torch and multiprocessing each have a process that frees shared memory after its users."""
+    return bool(_JANITOR.match(" ".join(command)))
+
+
+def words_in(pid: int, table: str) -> list[str]:
+    """Its `cmdline` or its `environ`. Only Linux tells, and nothing of a process that has ended."""
     try:
-        with open(f"/proc/{pid}/comm", "rb") as name:
-            return os.fsdecode(name.read()).startswith(JANITOR)
+        with open(f"/proc/{pid}/{table}", "rb") as words:
+            return os.fsdecode(words.read()).split("\0")
     except OSError:
-        return False
+        return []
+
+
+def started_for(journal: str) -> list[int]:
+    """Also those that are not our descendants, such as the tasks of `srun`."""
+    with contextlib.suppress(OSError):
+        pids = map(int, filter(str.isdigit, os.listdir("/proc")))
+        return [pid for pid in pids if f"{JOURNAL_VARIABLE}={journal}" in words_in(pid, "environ")]
+    return []
 
 
 def _linux_children() -> dict[int, list[int]]:

@@ -6,6 +6,7 @@ macOS, Metal and the Objective-C runtime are unsafe in a fork, so each worker st
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -22,10 +23,18 @@ from typing import Any, Callable, Iterator, NoReturn
 
 from torchleak.probe.channel import Channel, read_job
 from torchleak.probe.guard import report_writes
-from torchleak.probe.leaving import tidy_up
+from torchleak.probe.leaving import leave_as_python_does, tidy_up
 from torchleak.probe.libc import IS_DARWIN, LIBC
-from torchleak.probe.processes import descendants, has_children, is_janitor
-from torchleak.protocol.jobs import FOLDER_VARIABLE, Prepare, Program
+from torchleak.probe.processes import descendants, has_children, is_janitor, started_for, words_in
+from torchleak.probe.trial import join_trial
+from torchleak.protocol.jobs import (
+    FINISHED_FILE,
+    FOLDER_VARIABLE,
+    INTERRUPTED_FILE,
+    UNSEEN_FILE,
+    Prepare,
+    Program,
+)
 from torchleak.protocol.messages import Cleared, Exited, Failed, Message, Ready, Refused, Started
 from torchleak.protocol.wire import Decoder, encode
 from torchleak.undo.folder import undo_for_a_dead_owner
@@ -35,6 +44,7 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _LONGEST_TEMP_PATH = 60  # a socket's whole path must fit in 104 bytes
 _SECONDS_BETWEEN_LOOKS, _SECONDS_FOR_JANITORS, _SECONDS_TO_FINISH_ALONE = 0.01, 3.0, 30.0
+_SECONDS_TO_DIE = 10.0
 _STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 
 
@@ -95,18 +105,22 @@ def _run_job(folder: str, orders_fd: int, events_fd: int) -> bool:
             pass
         if status is not None:
             tell(Exited(status))
+        is_undone_whole &= not os.path.exists(os.path.join(folder, UNSEEN_FILE))
         if guard and not is_undone_whole:
-            _let_finish(worker, has_controller)
+            _let_finish(worker, folder, has_controller)
     finally:
-        _end_leftovers(worker, spares_janitors=not is_undone_whole)
+        # Before the keeper closes: it would take a later write for another program's.
+        journal = guard.journal if guard else None
+        _end_leftovers(worker, journal, spares_janitors=not is_undone_whole)
         if keeper:
             keeper.close()
-    reads = keeper.reads if keeper else None
-    is_alone = bool(select.select([orders_fd], [], [], 0)[0])
+    if select.select([orders_fd], [], [], 0)[0]:
+        if guard:
+            undo_for_a_dead_owner(guard.journal)
+        return False
+    reads = keeper.reads if keeper and is_undone_whole else None
     tell(Cleared(None if reads is None else tuple(reads)))
-    if guard and is_alone:
-        undo_for_a_dead_owner(guard.journal)
-    return not is_alone
+    return True
 
 
 def _read(descriptor: int) -> Iterator[Any]:
@@ -143,8 +157,13 @@ def _work(folder: str, keeper: Keeper | None = None, *, is_fork: bool) -> NoRetu
             sys.path.extend(job.package_dirs)
         elif IS_DARWIN:
             os.execv(sys.executable, [sys.executable, sys.argv[0], "work", folder])
+        if is_fork:
+            atexit._clear()  # the server's own, which would remove what its later forks need
+        join_trial(job.guard, folder, is_fork=is_fork)
         report_writes(job.guard, folder)
         importlib.import_module("torchleak.probe.scenario").run(job, Channel(folder, tidy_up))
+    except KeyboardInterrupt:
+        leave_as_python_does()
     except BaseException:
         traceback.print_exc()
     os._exit(70)
@@ -175,24 +194,29 @@ def _reap(worker: int) -> int | None:
     return None
 
 
-def _let_finish(worker: int, has_controller: Callable[[], bool]) -> None:
+def _let_finish(worker: int, folder: str, has_controller: Callable[[], bool]) -> None:
     """What they leave half-written would stay so. The controller interrupts them, or else we do."""
-    while has_children() and has_controller():
+    finished, interrupted = (os.path.join(folder, n) for n in (FINISHED_FILE, INTERRUPTED_FILE))
+    while not os.path.exists(finished) and has_controller():
         _reap(worker)
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # a second Ctrl-C would cut its `finally` short
+        os.close(os.open(interrupted, os.O_CREAT | os.O_EXCL))
         os.killpg(worker, signal.SIGINT if has_children() else 0)
     deadline = time.monotonic() + _SECONDS_TO_FINISH_ALONE
-    while has_children() and time.monotonic() < deadline:
+    while has_children() and time.monotonic() < deadline and not os.path.exists(finished):
         has_controller()
+        time.sleep(0.002)
         _reap(worker)
 
 
-def _end_leftovers(worker: int, *, spares_janitors: bool) -> None:
-    deadline = time.monotonic() + _SECONDS_FOR_JANITORS * spares_janitors
-    while has_children():
-        doomed = descendants(os.getpid())
-        if time.monotonic() < deadline:
-            doomed = [pid for pid in doomed if not is_janitor(pid)]
+def _end_leftovers(worker: int, journal: str | None, *, spares_janitors: bool) -> None:
+    began = time.monotonic()
+    while (marked := started_for(journal) if journal else []) or has_children():
+        doomed, seconds = {*descendants(os.getpid()), *marked}, time.monotonic() - began
+        if spares_janitors and seconds < _SECONDS_FOR_JANITORS:
+            doomed = {pid for pid in doomed if not is_janitor(words_in(pid, "cmdline"))}
+        if seconds > _SECONDS_TO_DIE:  # it may be another user's, under sudo
+            journal = None
         # All are halted first, so that none acts on the death of another.
         for sent in (signal.SIGSTOP, signal.SIGKILL):
             for pid in doomed:

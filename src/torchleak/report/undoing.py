@@ -8,8 +8,8 @@ from torchleak.undo.shelf import DAYS_SET_ASIDE
 
 _MOST_NAMES = 3
 PARTLY_SEEN = (
-    "On this system only what Python, torch and safetensors write can be undone, and not what "
-    "other libraries or commands do."
+    "On this system, or under this launcher, only what Python, torch and safetensors write can be "
+    "undone, and not what other libraries or commands do."
 )
 
 

@@ -23,6 +23,16 @@ def _load_package() -> None:
     spec.loader.exec_module(sys.modules["torchleak"])
 
 
+def _attach(folder: str) -> None:
+    from torchleak.probe.channel import read_job
+    from torchleak.probe.trial import join_trial
+
+    join_trial(read_job(folder).guard, folder)
+    from torchleak.probe.program.attachment import attach
+
+    attach(folder)
+
+
 def _stop_out_of_reach() -> None:
     """This process belongs to a trial run, but a launcher has put it on another machine."""
     if os.path.isdir(os.environ["TORCHLEAK_PROBE"]):
@@ -58,9 +68,7 @@ else:
     try:
         if sys.version_info >= (3, 8) and os.path.isdir(os.environ.get("TORCHLEAK_PROBE", "")):
             _load_package()
-            from torchleak.probe.program.attachment import attach
-
-            attach(os.environ["TORCHLEAK_PROBE"])
+            _attach(os.environ["TORCHLEAK_PROBE"])
         elif os.environ.get("TORCHLEAK_JOURNAL") and os.environ.get("TORCHLEAK_PROBE"):
             _stop_out_of_reach()
     finally:
