@@ -8,8 +8,8 @@ from torchleak.measuring.device_use import device_used, notes_on_device
 from torchleak.measuring.failures import uncaught, why_it_failed
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
-from torchleak.peak.following import PeakSupervisor
 from torchleak.peak.model import Peak, Room
+from torchleak.peak.refusal import RefusalAwareSupervisor
 from torchleak.protocol.messages import Environment
 from torchleak.protocol.peak import FindPeak, Profile
 from torchleak.support.errors import UsageError
@@ -68,19 +68,26 @@ def find_peak(
         capacity=room.usable if request.device == "nullcuda" else None,
         timeout=request.timeout or max(request.step_timeout, _LEAST_TIMEOUT),
     )
-    device, tried = device or likely_device(request), set()
+    device, tried, refusal = device or likely_device(request), set(), ""
     while True:
-        job = PeakSupervisor(request, device, is_hurried=is_hurried)
+        job = RefusalAwareSupervisor(request, device, is_hurried=is_hurried)
         limit = room.usable if device == "cuda" else None
         measurer.run(FindPeak(device, limit, snapshot), job, preloads=preloads)
         tried.add(device)
+        if job.steps_before_refusal and not job.has_reported_since_refusal and not refusal:
+            log.info("The program is started again, to stop it before what it was refused")
+            limits = dataclasses.replace(request.limits, max_steps=job.steps_before_refusal)
+            request, refusal = dataclasses.replace(request, limits=limits), job.refusal
+            continue
         if (used := device_used(job)) in tried:
-            return _read(job, room, measurer.release)
+            refusal = job.refusal if job.steps_before_refusal else refusal
+            return _read(job, room, measurer.release, refusal)
         log.info(f"The program runs on {used}, so it is started again to record that")
         device = used
 
 
-def _read(job: PeakSupervisor, room: Room, release: str | None) -> Peak:
+def _read(job: RefusalAwareSupervisor, room: Room, release: str | None, refusal: str) -> Peak:
+    """`refusal` is why it got no further, after the steps that a peak needs."""
     request, raised = dataclasses.replace(job.request, device=job.device), uncaught(job)
     if request.device in ("cpu", "mps"):
         room = Room(room.capacity)
@@ -88,9 +95,9 @@ def _read(job: PeakSupervisor, room: Room, release: str | None) -> Peak:
     profiles = {pid: each for pid, each in latest.items() if each.peak.allocated or each.refusal}
     pid = max(profiles, key=lambda pid: _need(profiles[pid]), default=0)
     profile, course = profiles.get(pid), job.courses.get(pid)
-    has_failed = (
-        raised or job.killed_for not in (None, "drive") or (job.status and not job.is_stopping)
-    )
+    has_its_figure = job.steps_before_refusal and job.has_reported_since_refusal
+    is_cut_short = job.killed_for not in (None, "drive") and not has_its_figure
+    has_failed = raised or is_cut_short or (job.status and not job.is_stopping)
     failure = why_it_failed(job) if has_failed else None
     if profile is None and failure is None:
         failure = _why_nothing_was_seen(job)
@@ -108,6 +115,7 @@ def _read(job: PeakSupervisor, room: Room, release: str | None) -> Peak:
         fits = (profile.reserved or profile.peak.allocated) <= room.usable
     environment = job.last(Environment)
     was_stopped = job.is_stopping and not job.has_script_ended and not raised
+    notes = [f"The program was ended early: {refusal}."] if refusal and not failure else []
     return Peak(
         request,
         room,
@@ -121,7 +129,7 @@ def _read(job: PeakSupervisor, room: Room, release: str | None) -> Peak:
         bool(was_stopped and course and course.trains and not course.saw_validation),
         was_stopped,
         job.output,
-        tuple(notes_on_device(job)),
+        (*notes_on_device(job), *notes),
     )
 
 
@@ -129,7 +137,7 @@ def _need(profile: Profile) -> tuple[bool, int]:
     return profile.refusal is not None, profile.peak.allocated
 
 
-def _why_nothing_was_seen(job: PeakSupervisor) -> str:
+def _why_nothing_was_seen(job: RefusalAwareSupervisor) -> str:
     if job.killed_for or not job.last(Environment):
         return why_it_failed(job)
     way_out = "" if job.device == "cpu" else "; move the model there, or pass --device cpu"
