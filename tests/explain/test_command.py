@@ -8,6 +8,7 @@ from torchleak.cli.main import main
 from torchleak.explain import rerun
 from torchleak.explain.model import Conclusion, Explanation, Site, Stack
 from torchleak.measuring.reading import Result
+from torchleak.measuring.undoing import Undoing
 from torchleak.protocol.findings import Frame, Tensors
 from torchleak.records.model import Record
 from torchleak.report.explanation import explanation_lines
@@ -75,7 +76,7 @@ def test_a_rerun_that_dies_keeps_the_verdict_and_leaves_no_files(explained, tmp_
     scratch = tmp_path / "scratch"
     scratch.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
-    record, found = explained("""
+    source = """
         import os, pathlib
         ran, kept = pathlib.Path(__file__).with_suffix(".ran"), []
         again = ran.exists()
@@ -84,7 +85,8 @@ def test_a_rerun_that_dies_keeps_the_verdict_and_leaves_no_files(explained, tmp_
             kept.append(bytes(5000))
             if again and len(kept) == 5:
                 os._exit(3)
-    """)
+    """
+    record, found = explained(source, undoing=Undoing(keeps_writes=True))
     assert (record.verdict, found.conclusion.kind) == ("leak", "unknown")
     assert ["exit code 3" in line for line in found.missing] == [True, True]
     assert list(scratch.iterdir()) == []

@@ -75,7 +75,7 @@ def test_a_deleted_model_a_graph_and_garbage_are_each_named(alive):
     assert sizes(found)["cycle"] == pytest.approx(8 * MIB, rel=0.1)
     by_line = {site["line"]: site["bytes"] for site in found["sites"][:3]}
     assert by_line == pytest.approx({3: 32 * MIB, 5: 32 * MIB, 8: 8 * MIB}, rel=0.1)
-    assert not Path("later").exists()
+    assert (found["undone"], Path("later").exists()) == ([], False)
 
 
 @pytest.mark.real_torch

@@ -120,7 +120,7 @@ def test_a_leak_under_what_each_epoch_lets_go_of(explain):
     assert found["sites"][0]["source"].endswith("# keeps")
 
 
-def test_a_program_that_ends_sooner_when_it_is_run_again(explain):
+def test_a_program_that_ends_sooner_when_it_is_run_again(explain, real_release):
     write(
         "run.py",
         """
@@ -131,7 +131,8 @@ def test_a_program_that_ends_sooner_when_it_is_run_again(explain):
             kept.append(torch.ones(1000))  # keeps
         """,
     )
-    assert explain("python", "run.py")["conclusion"]["kind"] == "user"
+    options = "--torch", real_release, "--keep-writes"
+    assert explain("python", "run.py", options=options)["conclusion"]["kind"] == "user"
 
 
 def test_a_compiled_models_own_method_on_a_thread(explain):

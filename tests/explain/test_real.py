@@ -3,6 +3,7 @@
 import pytest
 
 from torchleak import nullcuda
+from torchleak.measuring.undoing import Undoing
 
 pytestmark = pytest.mark.real_torch
 needs_nullcuda = pytest.mark.skipif(bool(nullcuda.why_unavailable(None)), reason="no nullcuda")
@@ -140,8 +141,8 @@ def test_jit_constants_are_native(explained):
 
 
 @pytest.mark.long
-def test_kept_mappings_and_their_descriptors(explained, tmp_path):
-    record, found = explained("""
+def test_kept_mappings_and_their_descriptors(explained):
+    source = """
         import pathlib
         class Batches(list):
             def clear(self):
@@ -150,17 +151,18 @@ def test_kept_mappings_and_their_descriptors(explained, tmp_path):
             return Batches()
         def step(batches):
             batches.append(torch.ones(8192).share_memory_())  # site
-    """)
+    """
+    record, found = explained(source, undoing=(undoing := Undoing()))
     assert record.counter == "mapped"
     assert_blamed(found, "user")
     assert found.holders[0].released
-    assert (tmp_path / "workload.py").exists(), "letting go must not call the workload's methods"
+    assert undoing.undone == [], "letting go must not call the workload's methods"
     assert any("/dev/shm" in line for line in found.conclusion.evidence)
 
 
 @pytest.mark.long
-def test_letting_go_runs_no_finaliser(explained, tmp_path):
-    _, found = explained("""
+def test_letting_go_runs_no_finaliser(explained):
+    source = """
         import weakref
         def save(*_):
             open("saved", "w").close()
@@ -181,9 +183,10 @@ def test_letting_go_runs_no_finaliser(explained, tmp_path):
             weakref.finalize(result.parts[0], save)
             watchers.append(weakref.ref(result.parts[1], save))
             results.append(result)
-    """)
+    """
+    _, found = explained(source, undoing=(undoing := Undoing()))
     assert (found.holders[0].chain[0], found.holders[0].released) == ("results", True)
-    assert not (tmp_path / "saved").exists()
+    assert undoing.undone == []
 
 
 def test_a_cache_that_fills_gets_no_culprit(explained):

@@ -11,6 +11,7 @@ from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.peaks import measure_peak
 from torchleak.measuring.request import Request
 from torchleak.measuring.turns import time_in_turns
+from torchleak.measuring.undoing import Undoing
 from torchleak.support.units import KIB, MIB
 from torchleak.targets.load import load_target
 from torchleak.verdict.judge import Limits
@@ -31,12 +32,12 @@ def measurer(fake_torch):
         yield measurer
 
 
-def request_for(source, name="work.py", *, as_command=False):
+def request_for(source, name="work.py", *, as_command=False, keeps_writes=False):
     Path(name).write_text(source)
     target = (
         load_target(None, arguments=[sys.executable, name]) if as_command else load_target(name)
     )
-    return Request(target, limits=BRIEF)
+    return Request(target, limits=BRIEF, undoing=Undoing(keeps_writes=keeps_writes))
 
 
 @pytest.mark.parametrize(("form", "as_command"), KINDS)
@@ -110,7 +111,7 @@ def step():
     time.sleep(0.002)
     os.rmdir("busy")
 """
-    sides = time_in_turns([(measurer, request_for(source))] * 3)
+    sides = time_in_turns([(measurer, request_for(source, keeps_writes=True))] * 3)
     assert [len(side.samples) >= 6 for side in sides] == [True] * 3
     servers = psutil.Process().children()
     assert len(servers) >= 3 and not any(server.children() for server in servers)
@@ -137,7 +138,7 @@ def step():
     with open("faults", "a") as file:
         print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before, file=file)
 """
-    time_in_turns([(measurer, request_for(source))])
+    time_in_turns([(measurer, request_for(source, keeps_writes=True))])
     first, *later = map(int, Path("faults").read_text().split())
     assert sorted(later)[len(later) // 2] < first / 10
 
@@ -152,7 +153,7 @@ def setup():
 def step(seconds):
     time.sleep(seconds)
 """
-    request = dataclasses.replace(request_for(source), limits=Limits(budget=4))
+    request = dataclasses.replace(request_for(source, keeps_writes=True), limits=Limits(budget=4))
     [time] = time_in_turns([(measurer, request)])
     assert time.value < 0.03 <= max(time.samples)
 
@@ -169,6 +170,6 @@ def step():
     with open("faults", "a") as file:
         print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before, file=file)
 """
-    time_in_turns([(measurer, request_for(source))])
+    time_in_turns([(measurer, request_for(source, keeps_writes=True))])
     first, *later = map(int, Path("faults").read_text().split())
     assert sorted(later)[len(later) // 2] < first / 10

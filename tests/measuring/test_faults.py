@@ -1,7 +1,9 @@
 """Workloads that misbehave, through the command: one message, no traceback, nothing left over."""
 
 import json
+import os
 import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -13,8 +15,7 @@ LEAVES_CHILDREN = """
     def setup():
         sleeper = [sys.executable, "-c", "import time; time.sleep(120)"]
         pids = [subprocess.Popen(sleeper, start_new_session=own).pid for own in (False, True)]
-        pathlib.Path("pids.tmp").write_text(" ".join(map(str, [os.getpid(), os.getppid(), *pids])))
-        os.rename("pids.tmp", "pids")
+        pathlib.Path("pids").write_text(" ".join(map(str, [os.getpid(), os.getppid(), *pids])))
     def step():
         %s
 """
@@ -46,14 +47,21 @@ def wait_until(condition):
         time.sleep(0.02)
 
 
-def survivors():
+@pytest.fixture
+def hear_pids():
+    """Through a pipe, since a file would be undone."""
+    os.mkfifo("pids")
+    return lambda: list(map(int, subprocess.check_output(["cat", "pids"], timeout=60).split()))
+
+
+def survivors(pids):
     def running(pid):
         try:
             return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return False
 
-    return [pid for pid in map(int, Path("pids").read_text().split()) if running(pid)]
+    return [pid for pid in pids if running(pid)]
 
 
 @pytest.mark.parametrize(
@@ -113,35 +121,36 @@ def test_running_out_of_descriptors_is_the_leak(start_check):
     assert (code, answer["verdict"], answer["counter"]) == (1, "leak", "descriptors")
 
 
-def test_children_do_not_outlive_the_command(start_check):
-    code, _, _ = finish(start_check(LEAVES_CHILDREN % "pass", "--json"))
-    assert code == 0
-    assert survivors() == []
+def test_children_do_not_outlive_the_command(start_check, hear_pids):
+    process = start_check(LEAVES_CHILDREN % "pass", "--json")
+    pids = hear_pids()
+    assert finish(process)[0] == 0
+    assert (len(pids), survivors(pids)) == (4, [])
 
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_nothing_outlives_an_interrupted_command(start_check, sent):
+def test_nothing_outlives_an_interrupted_command(start_check, hear_pids, sent):
     process = start_check(LEAVES_CHILDREN % "time.sleep(120)")
-    wait_until(Path("pids").exists)
+    pids = hear_pids()
     process.send_signal(sent)
     _, err = process.communicate(timeout=60)
     if sent != signal.SIGKILL:
         assert (process.returncode, err.count("\n")) == (130, 1)
         assert "interrupted" in err
-    wait_until(lambda: not survivors())
+    wait_until(lambda: not survivors(pids))
 
 
-def test_an_import_does_not_outlive_a_killed_command(start_check, tmp_path):
+def test_an_import_does_not_outlive_a_killed_command(start_check, hear_pids, tmp_path):
     (tmp_path / "fake" / "torch.py").write_text(
-        "import os, time\nprint(os.getpid(), file=open('p', 'w'), flush=True)\n"
-        "os.rename('p', 'pids')\ntime.sleep(120)"
+        "import os, time\nwith open('pids', 'w') as pipe: print(os.getpid(), file=pipe)\n"
+        "time.sleep(120)"
     )
     process = start_check("def step(): pass")
-    wait_until(Path("pids").exists)
-    assert survivors()
+    pids = hear_pids()
+    assert survivors(pids)
     process.kill()
     process.communicate()
-    wait_until(lambda: not survivors())
+    wait_until(lambda: not survivors(pids))
 
 
 def test_the_workloads_text_cannot_drive_the_terminal(start_check):

@@ -1,6 +1,7 @@
 """The way that is taken on a Mac, with stand-ins for Apple's library and for torch.mps."""
 
 import functools
+import os
 import shutil
 import subprocess
 import sys
@@ -125,7 +126,9 @@ def test_a_runner_that_reports_mps_and_refuses_its_use(on_mac, granted):
     assert "fails on first use" in found["reason"]
 
 
-def test_a_process_that_left_its_session_and_lost_its_parent_is_ended(on_mac, tmp_path):
+def test_a_process_that_left_its_session_and_lost_its_parent_is_ended(on_mac):
+    os.mkfifo("orphan")  # a file would be undone
+    reader = os.open("orphan", os.O_RDONLY | os.O_NONBLOCK)
     on_mac("""
         import os, subprocess, time
         def setup():
@@ -138,5 +141,6 @@ def test_a_process_that_left_its_session_and_lost_its_parent_is_ended(on_mac, tm
             os.wait()
         def step(): pass
     """)
-    pid = int((tmp_path / "orphan").read_text())
+    with open(reader) as pipe:
+        pid = int(pipe.read())
     assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
