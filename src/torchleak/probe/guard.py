@@ -102,7 +102,8 @@ class _Reporter:
         elif event in _ON_THE_NETWORK:
             if self._guard.keeps_offline and isinstance(arguments[1], tuple):
                 self._tell("reach", str(arguments[1][0]), arguments[1][1])
-        else:
+        # Whoever opened a descriptor has told of it, unless it is shared memory, which is no file.
+        elif event != "os.truncate" or not isinstance(arguments[0], int):
             action, path, folder = _ON_ONE_PATH[event]
             start = -1 if folder is None else arguments[folder]
             self._tell(action, _real(arguments[path], start, follows=action != "create"))
