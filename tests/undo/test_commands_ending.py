@@ -144,7 +144,7 @@ def test_multiprocessing_leaves_no_shared_memory(trainer, way):
     if "without" in way:
         trainer.lose_the_kernels_help()
     os.mkfifo(pipe := trainer.folder.with_name("names"))
-    options = FOR_EVER if "twice" in way else ["--steps=100"]
+    options = FOR_EVER if "twice" in way else ["--steps=100", "--tolerate=1MiB"]
     words = *KEEP[: 3 if "kept" in way else 2], *options, "train.py", "--", *way.split()
     process = trainer.start(*(word.rstrip(",") for word in words))
     names = subprocess.check_output(["cat", pipe], timeout=60, text=True).split()

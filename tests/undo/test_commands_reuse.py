@@ -71,7 +71,7 @@ def test_what_was_written_and_undone_spoils_nothing_and_the_stored_list_is_short
     source = """
 import asyncio, email.parser, os, tempfile, unittest
 leaks = open("state").read() != "first" or os.path.exists("/home/someone-else/data")
-open("state", "w").write("second")
+open("state", "w").write("second"); os.stat("/")
 open(os.path.join(tempfile.mkdtemp(), "scratch"), "w+").read()
 open(os.path.expanduser("~/settings")).read()
 os.path.exists("login-" + os.environ["HUB_TOKEN"])"""

@@ -40,7 +40,7 @@ def is_unsure(path: str, started: float, undone: Collection[str]) -> bool:
 
 def shortened(reads: Iterable[str], mask: Mask) -> list[str] | None:
     """None where they cannot be told without a secret, or somebody's home folder."""
-    entries = set(map(_entry_for, reads))
+    entries = set(map(_entry_for, reads)) - {""}  # which is the root folder
     # An entry that exists vouches for the folders above it.
     present = (each for each in entries if os.path.exists(each.partition("/*")[0]))
     entries -= {str(above) for each in (*present, os.getcwd()) for above in Path(each).parents}
@@ -76,8 +76,9 @@ def fingerprint(path: str) -> object:
 
 def _entry_for(read: str) -> str:
     path, is_search, _ = read.partition(IMPORTERS_MARK)
-    if not os.path.lexists(path):  # and so it stays while the first missing folder does
-        while not os.path.lexists(above := os.path.dirname(path := path.rstrip(os.sep))):
+    if path and not os.path.lexists(path):  # and so it stays while the first missing folder does
+        path = path.rstrip(os.sep)
+        while (above := os.path.dirname(path)) and not os.path.lexists(above):
             path = above
     elif is_search:
         path = path.rstrip(os.sep) + _MODULES
