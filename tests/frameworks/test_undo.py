@@ -14,13 +14,13 @@ class Model(lightning.LightningModule):
         self.layer, self.kept = torch.nn.Linear(16, 1), []
     def training_step(self, batch):
         self.kept.append(torch.ones(8192, device=self.device))
-        self.log("steps", float(self.global_step))
+        self.log("error", 1 / (1 + self.global_step))
         return self.layer(batch).square().mean()
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters())
 
 keeper = lightning.pytorch.callbacks.ModelCheckpoint(
-    "checkpoints", monitor="steps", mode="max", save_top_k=2, save_last=True, every_n_train_steps=4
+    "checkpoints", monitor="error", save_top_k=2, save_last=True, every_n_train_steps=4
 )
 trainer = lightning.Trainer(max_steps=int(sys.argv[1]), max_epochs=-1, callbacks=[keeper])
 last = "checkpoints/last.ckpt"
@@ -57,7 +57,13 @@ def trained(request, framework_bin, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("words", "status"),
-    [("check", 1), ("explain", 1), ("peak", 0), ("peak --device=nullcuda", 0), ("bisect", 0)],
+    [
+        ("check", 1),
+        ("explain", 1),
+        ("peak", 0),
+        ("peak --device=nullcuda", 0),
+        ("bisect --fresh", 0),
+    ],
 )
 def test_the_folder_stays_byte_for_byte(trained, real_release, words, status):
     trainer, before = trained

@@ -183,9 +183,10 @@ def test_ranks_with_loaders_finish_and_leave_no_shared_memory(real_trainer, real
     trainer.plant({"train.py": LOADS})
     before = trainer.files()
     options = [f"--torch={real_release}", "--timeout=120", "--tolerate=1MiB"]
-    options += ["--keep-writes"] * ("kept" in way) + [*FOR_EVER] * ("Ctrl-C" in way)
+    options += ["--keep-writes"] * ("kept" in way)
+    options += FOR_EVER if "Ctrl-C" in way else ["--steps=100", "--budget=2"]
     launcher = "python -m torch.distributed.run --standalone --nproc-per-node=2 train.py"
-    process = trainer.start("check", "--steps=100", *options, "--", *launcher.split())
+    process = trainer.start("check", *options, "--", *launcher.split())
     trainer.wait_for("started0", process)
     trainer.wait_for("started1", process)
     prefixes = tuple(f"torch_{each.pid}_" for each in trainer.processes())
