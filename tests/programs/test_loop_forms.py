@@ -163,7 +163,7 @@ FORMS = {
     "variables": (
         """
         import sys
-        from torchleak.probe.cpython import variables_of
+        from torchleak.probe.internals import variables_of
         def outer(free):
             def inner(plain, shared):
                 kept, cell = locals(), 4

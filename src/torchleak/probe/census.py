@@ -12,10 +12,10 @@ import warnings
 from collections import Counter, OrderedDict, defaultdict, deque
 from functools import lru_cache
 from itertools import compress
-from operator import not_
 from typing import Any
 
 from torchleak.probe.libc import IS_DARWIN
+from torchleak.probe.objects import LRU_CACHE, all_objects, malloc_bytes, owned_bytes
 from torchleak.protocol.wire import Decoder, encode
 from torchleak.verdict.benign import BOOKKEEPING_BYTES, LOG_BYTES, Census, Limited
 
@@ -23,8 +23,6 @@ _COLLECTIONS = frozenset({list, dict, deque, set, OrderedDict, defaultdict})
 _LEAST_ENTRIES, _MOST_ENTRIES = 4, 50_000
 _LONGEST_STRING, _DEEPEST = 256, 3
 _LONGEST_SECONDS = 60
-_LRU_CACHE = type(lru_cache(1)(id))
-_TENSOR_BYTES, _VIEW_BYTES = 400, 500  # their structures in C++
 
 
 def take_census(rate: float) -> Census | None:
@@ -78,17 +76,12 @@ def _take(rate: float) -> Census:
 
 def _object_bytes() -> int:
     """Of Python's own objects, without any that holds a block of data."""
-    tracked = gc.get_objects()
-    reached = gc.get_referents(*tracked)
-    # The contents of a tuple or dict that the collector has stopped tracking.
-    reached += gc.get_referents(*compress(reached, map(not_, map(gc.is_tracked, reached))))
-    objects = dict(zip(map(id, tracked), tracked))
-    objects.update(zip(map(id, reached), reached))
-    kinds = {kind for kind in set(map(type, objects.values())) if _is_bookkeeping(kind)}
-    counted = compress(objects.values(), map(kinds.__contains__, map(type, objects.values())))
+    objects = all_objects()
+    kinds = {kind for kind in set(map(type, objects)) if _is_bookkeeping(kind)}
+    counted = compress(objects, map(kinds.__contains__, map(type, objects)))
     sizes = Counter(map(sys.getsizeof, counted))
     # With its table of attributes or entries, which is a block of its own.
-    return sum((_block(size) + 16 * (size >= 48)) * count for size, count in sizes.items())
+    return sum((malloc_bytes(size) + 16 * (size >= 48)) * count for size, count in sizes.items())
 
 
 def _is_bookkeeping(kind: Any) -> bool:
@@ -102,42 +95,15 @@ def _is_bookkeeping(kind: Any) -> bool:
 def _limited() -> dict[int, Limited]:
     """Those that are still filling, by their address."""
     found = {}
-    for item in [item for item in gc.get_objects() if type(item) in (deque, _LRU_CACHE)]:
+    for item in [item for item in gc.get_objects() if type(item) in (deque, LRU_CACHE)]:
         if type(item) is deque:
             name, length, limit = "a deque", len(item), item.maxlen
         else:
             _, _, limit, length = item.cache_info()
             name = f"the cache of {getattr(item, '__name__', 'a function')}()"
         if limit and 0 < length < limit:
-            found[id(item)] = Limited(name, length, limit, _owned_bytes(item))
+            found[id(item)] = Limited(name, length, limit, owned_bytes(item))
     return found
-
-
-def _owned_bytes(container: object) -> int:
-    """Of all that nothing else refers to: what a leak holds too is not let go with an entry."""
-    tensor: Any = getattr(sys.modules.get("torch"), "Tensor", ())
-    item: Any = object()
-    own_references = sys.getrefcount(item)
-    pending, storages = gc.get_referents(container), {}
-    seen: Counter[int] = Counter()
-    total = sys.getsizeof(container)
-    while pending:
-        item = pending.pop()
-        seen[id(item)] += 1
-        if seen[id(item)] == sys.getrefcount(item) - own_references:
-            pending += gc.get_referents(item)
-            with contextlib.suppress(Exception):
-                total += _block(sys.getsizeof(item))
-                if issubclass(type(item), tensor):
-                    total += _TENSOR_BYTES + _VIEW_BYTES * item._is_view()
-                    data = getattr(item, "untyped_storage", item.storage)()
-                    storages[data.data_ptr()] = data.size() * data.element_size()
-    return total + sum(storages.values())
-
-
-def _block(size: int) -> int:
-    """With malloc's header and rounding."""
-    return max(32, (size + 23) & ~15)
 
 
 def _logged_bytes() -> int:
@@ -151,7 +117,7 @@ def _logged_bytes() -> int:
     }.values():
         for level in () if getattr(item, "maxlen", None) else _levels_if_plain(item):
             plain.update(zip(map(id, level), level))
-    blocks = sum(map(_block, map(sys.getsizeof, plain.values())))
+    blocks = sum(map(malloc_bytes, map(sys.getsizeof, plain.values())))
     # A collection's table is a block of its own.
     return blocks + 16 * sum(map(_COLLECTIONS.__contains__, map(type, plain.values())))
 

@@ -6,12 +6,17 @@ import gc
 from collections import defaultdict, deque
 from typing import Any, Dict, Iterable, List
 
-from torchleak.probe.explain import tensors
-from torchleak.probe.explain.graph import Graph, references
+from torchleak.probe.explain.graph import Graph
 from torchleak.probe.explain.naming import chain_to, expression, type_name
 from torchleak.probe.explain.roots import Root, Roots
 from torchleak.probe.explain.tallies import Tally, matches, rising_tensors
 from torchleak.probe.explain.windows import Windows
+from torchleak.probe.objects import (
+    inspecting,
+    is_tensor,
+    references,
+    tensor_kind,
+)
 from torchleak.probe.observers import Setting
 from torchleak.protocol.findings import Cycle, Cycles, Tensors
 
@@ -30,20 +35,18 @@ class Inspector(Windows):
         gc.unfreeze()  # before the first mark's collection, or old garbage would pass for new
 
     def mark(self) -> None:
-        with tensors.inspecting():
+        with inspecting():
             self._tallies.append(Tally(None))
 
     def report(self) -> Cycles:
-        with tensors.inspecting():
+        with inspecting():
             garbage = Garbage(self.counter)
             cycles = garbage.cycles(self.marks[-1] - self.marks[0])
             return Cycles(cycles, self._describe_tensors(garbage.graph))
 
     def _describe_tensors(self, graph: Graph) -> list[Tensors]:
         held = {
-            tensors.describe(item): index
-            for index, item in enumerate(graph.objects)
-            if tensors.is_tensor(item)
+            tensor_kind(item): index for index, item in enumerate(graph.objects) if is_tensor(item)
         }
         rows = []
         for kind, rate in rising_tensors(self._tallies, self.marks).items():

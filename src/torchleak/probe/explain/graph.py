@@ -6,18 +6,23 @@ other, and an object that only C++ keeps alive is not seen at all.
 
 from __future__ import annotations
 
-import gc
 import mmap
-import sys
 import types
 import weakref
 from collections import deque
 from typing import Any, Callable, Hashable, NamedTuple
 
-from torchleak.probe.explain import tensors
 from torchleak.probe.explain.roots import Root, Roots
+from torchleak.probe.internals import graph_age
+from torchleak.probe.objects import (
+    counter_of,
+    is_tensor,
+    references,
+    shallow_bytes,
+    storages,
+    walk_autograd,
+)
 
-_BLOCK_OVERHEAD = 16
 # A lower bound: what a node has saved cannot be looked at without running unpack hooks.
 _NODE_BYTES = 256
 _HOST = ("heap", "resident")
@@ -114,7 +119,7 @@ class Graph:
     def heaviest_within(self, index: int) -> int:
         """Follows most of the weight down, to show what an object is full of."""
         tree, top = self.tree, index
-        while tree.children.get(index) and not tensors.is_tensor(self.objects[index]):
+        while tree.children.get(index) and not is_tensor(self.objects[index]):
             child = max(tree.children[index], key=lambda child: tree.weight(child).total)
             if index != top and tree.weight(child).total < tree.weight(index).total / 4:
                 break
@@ -134,18 +139,18 @@ class Graph:
 
         found, seen_data = [], set()
         for index, item in enumerate(self.objects):
-            if tensors.is_tensor(item):
+            if is_tensor(item):
                 found.append(index)
-                for address, size in tensors.storages(item):
-                    add(index, tensors.counter_of(item), 0 if address in seen_data else size)
+                for address, size in storages(item):
+                    add(index, counter_of(item), 0 if address in seen_data else size)
                     seen_data.add(address)
             elif issubclass(type(item), mmap.mmap) and not item.closed:
                 add(index, "mapped", len(item))
         # Oldest first, so that a graph that spans steps counts for the state that carries it from
         # one to the next, and not for the loss at its end.
         claims: dict[int, tuple[int, object]] = {}
-        for index in sorted(found, key=lambda index: tensors.graph_age(self.objects[index])):
-            nodes[index], met = tensors.claim_nodes(self.objects[index], index, claims)
+        for index in sorted(found, key=lambda index: graph_age(self.objects[index])):
+            nodes[index], met = _claim_nodes(self.objects[index], index, claims)
             add(index, "heap", nodes[index] * _NODE_BYTES)
             if met:
                 self.builds_on[index] = met
@@ -183,30 +188,32 @@ class Graph:
         return type(module) is str and module in self._user_modules
 
 
-def references(item: Any) -> list[Any]:
-    """What an object keeps alive, in an order that appending to it does not disturb."""
-    kind = type(item)
-    if kind is dict or kind is types.FunctionType:  # the commonest, so first
-        return gc.get_referents(item)
-    if kind is list or kind is tuple:  # which the collector lists backwards
-        return list(item)
-    if tensors.is_tensor(item):
-        hidden = [tensors.attribute(item, name) for name in tensors.HIDDEN_ATTRIBUTES]
-        return hidden + gc.get_referents(item)
-    numpy = sys.modules.get("numpy")
-    if numpy and kind is numpy.ndarray:
-        return [item.base, *(item.flat if item.dtype == object else ())]
-    return gc.get_referents(item)
+def _claim_nodes(
+    tensor: Any, owner: int, claims: dict[int, tuple[int, object]]
+) -> tuple[int, set[int]]:
+    """Claims the unclaimed autograd nodes behind a tensor. Gives their number, and the owners met.
+
+    `claims` keeps the nodes' Python wrappers alive, since their ids stand for the nodes.
+    """
+    before, met = len(claims), set()
+
+    def claim(node: object, inputs: list[Any]) -> bool:
+        if id(node) in claims:
+            met.add(claims[id(node)][0])
+            return False
+        if inputs:  # a leaf's node is common to graphs that share nothing else
+            claims[id(node)] = (owner, node)
+        return True
+
+    walk_autograd([tensor], claim)
+    return len(claims) - before, met - {owner}
 
 
 def _size(item: object, reference_count: int) -> int:
     # A container's real size moves in lumps, which would hide or fake steady growth.
     if issubclass(type(item), (dict, list, set, deque)):
         return 64 + 8 * reference_count
-    try:
-        return sys.getsizeof(item) + _BLOCK_OVERHEAD
-    except Exception:
-        return _BLOCK_OVERHEAD
+    return shallow_bytes(item)
 
 
 def _sees(counter: str, place: str) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 from functools import partial
 
-from torchleak.probe.explain import tensors
 from torchleak.probe.explain.graph import Graph, Weight
 from torchleak.probe.explain.growth import Growth
 from torchleak.probe.explain.letting_go import FreedBytes, Suspect, disarm_finalisers, let_go
@@ -13,6 +12,13 @@ from torchleak.probe.explain.naming import chain_to
 from torchleak.probe.explain.search import HolderSearch
 from torchleak.probe.explain.tallies import Tally, matches, rising_counts, rising_tensors
 from torchleak.probe.explain.windows import Windows
+from torchleak.probe.objects import (
+    TensorKind,
+    inspecting,
+    is_tensor,
+    live_tensors,
+    tensor_kind,
+)
 from torchleak.probe.observers import Release, Setting
 from torchleak.probe.sampler import Counter
 from torchleak.protocol.findings import Survey, Tensors, WeighedSurvey
@@ -59,7 +65,7 @@ class Inspector(Windows):
     def mark(self) -> None:
         graph = self._search.take_census(self.marks[-1])
         self.channel.send(Progress())
-        with tensors.inspecting():
+        with inspecting():
             self._tallies.append(Tally(graph))
         self._in_autocast = _autocast_depth() > 0
         if self.at_last_mark:
@@ -75,7 +81,7 @@ class Inspector(Windows):
             return Stopped()
         roots = list(self._last[0].roots.values())
         self._search.watch.hold_other_threads()
-        with tensors.inspecting():
+        with inspecting():
             found, trials, sharers = self._survey(self._last.pop())
         self.channel.send(found)
 
@@ -125,9 +131,9 @@ class Inspector(Windows):
         self, graph: Graph, groups: list[list[Growth]], holder_of: dict[int, int]
     ) -> list[Tensors]:
         held = {
-            tensors.describe(graph.objects[index]): index
+            tensor_kind(graph.objects[index]): index
             for index, holder in holder_of.items()
-            if index != holder and tensors.is_tensor(graph.objects[index])
+            if index != holder and is_tensor(graph.objects[index])
         }
         rows = []
         rising = rising_tensors(self._tallies, self.marks)
@@ -136,8 +142,8 @@ class Inspector(Windows):
             chain = None if example is None else chain_to(graph, example, holder_of[example])
             rows.append(Tensors(*kind, rate, chain))
         for first, *_ in groups[:_MOST_TENSOR_KINDS]:
-            if tensors.is_tensor(graph.objects[first.index]):  # one tensor that itself grows
-                kind = tensors.describe(graph.objects[first.index])
+            if is_tensor(graph.objects[first.index]):  # one tensor that itself grows
+                kind = tensor_kind(graph.objects[first.index])
                 chain = chain_to(graph, first.index)
                 rows.append(Tensors(*kind, 0, chain))
         return rows
@@ -166,9 +172,9 @@ def _sharers(graph: Graph, holder_of: dict[int, int]) -> dict[int, int]:
 def _count_like(rows: list[Tensors]) -> list[int]:
     if not rows:
         return []
-    with tensors.inspecting():
-        alive = [tensors.describe(item) for item in gc.get_objects() if tensors.is_tensor(item)]
-    patterns = (tensors.Signature(row.shape, row.dtype, row.device, row.grad_fn) for row in rows)
+    with inspecting():
+        alive = list(map(tensor_kind, live_tensors()))
+    patterns = (TensorKind(row.shape, row.dtype, row.device, row.grad_fn) for row in rows)
     return [sum(matches(pattern, kind) for kind in alive) for pattern in patterns]
 
 

@@ -12,6 +12,9 @@ from typing import Any
 
 from torchleak.probe.channel import Channel
 from torchleak.probe.explain.windows import Windows, is_probes_own, python_frames
+from torchleak.probe.objects import (
+    malloc_bytes,
+)
 from torchleak.probe.observers import Setting
 from torchleak.probe.origin import register_libraries
 from torchleak.protocol.findings import Frame, LiveStack, Trace
@@ -161,7 +164,7 @@ class Inspector(Windows):
         size = interval.n_bytes // count
         if self._capture.is_mapping(record):
             return int(count * (size + -size % os.sysconf("SC_PAGESIZE")))
-        return int(count * max(32, (size + 23) & ~15))
+        return int(count * malloc_bytes(size))
 
 
 def keep_backward_on_this_thread() -> None:

@@ -10,10 +10,14 @@ from collections import Counter, deque
 from types import FrameType
 from typing import Any, Hashable, Iterator, Tuple
 
-from torchleak.probe.cpython import variables_of
-from torchleak.probe.explain import tensors
-from torchleak.probe.explain.graph import Graph, references
+from torchleak.probe.explain.graph import Graph
 from torchleak.probe.explain.growth import Growth
+from torchleak.probe.internals import graph_age, variables_of, without_torch_overrides
+from torchleak.probe.objects import (
+    attribute,
+    is_tensor,
+    references,
+)
 from torchleak.probe.origin import origin_of
 from torchleak.probe.program import compiler
 from torchleak.probe.program.events import trace_frame
@@ -58,9 +62,9 @@ class _Slot:
             return sized.__len__(item)
         if self._gains_entries:
             return len(references(item))
-        if tensors.is_tensor(item):  # `total += loss` leaves the object where it is
-            with tensors.without_overrides():
-                return id(item), tensors.graph_age(item), tensors.attribute(item, "_version")
+        if is_tensor(item):  # `total += loss` leaves the object where it is
+            with without_torch_overrides():
+                return id(item), graph_age(item), attribute(item, "_version")
         return id(item), sized and sized.__len__(item)
 
 

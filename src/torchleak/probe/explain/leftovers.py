@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-import gc
-
 import torch
 
 from torchleak.probe.devices import Device
-from torchleak.probe.explain import tensors
+from torchleak.probe.internals import without_torch_overrides
+from torchleak.probe.objects import (
+    counter_of,
+    live_tensors,
+    storages,
+)
 from torchleak.support.units import MIB, format_bytes
 
 _MUCH = 64 * MIB
@@ -16,10 +19,10 @@ _MUCH = 64 * MIB
 def notes_on_leftovers(device: Device) -> tuple[str, ...]:
     if not hasattr(torch, "_C"):
         return ()
-    alive = [item for item in gc.get_objects() if tensors.is_tensor(item)]
-    with tensors.without_overrides():
-        on_host = (item for item in alive if not tensors.counter_of(item).startswith("device"))
-        blocks = dict(block for item in on_host for block in tensors.storages(item))
+    alive = live_tensors()
+    with without_torch_overrides():
+        on_host = (item for item in alive if not counter_of(item).startswith("device"))
+        blocks = dict(block for item in on_host for block in storages(item))
     held = max(sum(blocks.values()), pinned_bytes() or 0) + device.read().get("device_allocated", 0)
     if held < _MUCH:
         return ()

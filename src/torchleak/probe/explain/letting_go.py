@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import gc
 import sys
 import weakref
@@ -19,14 +18,18 @@ from typing import Any, Callable
 import torch
 
 from torchleak.probe.devices import Device
-from torchleak.probe.explain import tensors
 from torchleak.probe.explain.roots import Root
 from torchleak.probe.host import open_host
+from torchleak.probe.internals import without_torch_overrides
 from torchleak.probe.meter import collect
+from torchleak.probe.objects import (
+    LRU_CACHE,
+    attribute,
+    is_tensor,
+)
 from torchleak.probe.origin import origin_of
 
 _CONTAINERS = (OrderedDict, dict, list, set, deque, bytearray)
-_LRU_CACHE = type(functools.lru_cache(1)(id))
 _kept_alive: list[object] = []
 
 
@@ -108,16 +111,16 @@ def _is_bookkeeping(callback: Any) -> bool:
 
 def let_go(suspects: list[Suspect], roots: list[Root]) -> None:
     for suspect in suspects:
-        with contextlib.suppress(Exception), tensors.without_overrides():
+        with contextlib.suppress(Exception), without_torch_overrides():
             suspect.let_go(roots)
 
 
 def _empty(item: Any) -> bool:
-    if tensors.is_tensor(item):
+    if is_tensor(item):
         if item.grad_fn is not None and item._base is None:
             torch.Tensor.detach_(item)
         return False
-    if type(item) is _LRU_CACHE:
+    if type(item) is LRU_CACHE:
         item.cache_clear()
         return True
     # The built-in method, never a subclass's: that might clear a file or a database as well.
@@ -131,14 +134,14 @@ def _forget(referrer: Any, item: object) -> None:
     kind = type(referrer)
     if kind is CellType:
         referrer.cell_contents = None
-    elif tensors.is_tensor(referrer):
-        if tensors.attribute(referrer, "grad") is item:
+    elif is_tensor(referrer):
+        if attribute(referrer, "grad") is item:
             referrer.grad = None
     elif kind is list or kind is deque:
         for position in [i for i, entry in enumerate(referrer) if entry is item]:
             referrer[position] = None
     else:
-        table = referrer if issubclass(kind, dict) else tensors.attribute(referrer, "__dict__")
+        table = referrer if issubclass(kind, dict) else attribute(referrer, "__dict__")
         if issubclass(type(table), dict):
             for key in [key for key, value in dict.items(table) if value is item]:
                 dict.__setitem__(table, key, None)

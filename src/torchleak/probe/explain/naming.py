@@ -9,8 +9,12 @@ from collections import deque
 from types import FunctionType, GeneratorType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any, Iterator
 
-from torchleak.probe.explain import tensors
 from torchleak.probe.explain.graph import Graph
+from torchleak.probe.objects import (
+    HIDDEN_ATTRIBUTES,
+    attribute,
+    is_tensor,
+)
 
 _LONGEST_KEY = 40
 _LONGEST_NAME = 12
@@ -89,20 +93,20 @@ def _label(parent: Any, child: object) -> str:
 
 def _attributes(item: Any) -> Iterator[tuple[str, object]]:
     """Stored values only: a property would run the workload's code."""
-    if tensors.is_tensor(item):
-        for name in (*tensors.HIDDEN_ATTRIBUTES, "grad_fn"):
-            yield name, tensors.attribute(item, name)
+    if is_tensor(item):
+        for name in (*HIDDEN_ATTRIBUTES, "grad_fn"):
+            yield name, attribute(item, name)
         return
     if issubclass(type(item), type):
         yield from (("__dict__", table) for table in gc.get_referents(vars(item)))
         yield "__mro__", item.__mro__
     elif type(item) is GeneratorType and item.gi_frame:
         yield from inspect.getgeneratorlocals(item).items()
-    own = tensors.attribute(item, "__dict__")
+    own = attribute(item, "__dict__")
     if type(own) is dict:
         yield "__dict__", own
         yield from list(own.items())
     for kind in type(item).__mro__:
         for name, descriptor in list(vars(kind).items()):
             if type(descriptor) in (MemberDescriptorType, GetSetDescriptorType):
-                yield name, tensors.attribute(item, name)
+                yield name, attribute(item, name)

@@ -8,10 +8,15 @@ from torchleak.probe.explain.device_trace import live_blocks, start_recording
 from torchleak.probe.explain.graph import Graph
 from torchleak.probe.explain.naming import chain_to
 from torchleak.probe.explain.roots import find_roots
-from torchleak.probe.explain.tensors import describe, inspecting, is_tensor, storages
 from torchleak.probe.explain.windows import python_frames
 from torchleak.probe.failure import is_out_of_memory
 from torchleak.probe.meter import collect
+from torchleak.probe.objects import (
+    inspecting,
+    is_tensor,
+    storages,
+    tensor_kind,
+)
 from torchleak.probe.observers import Release, Setting
 from torchleak.probe.sampler import Counter
 from torchleak.protocol.findings import Pin, Pins, Tensors
@@ -47,7 +52,7 @@ class Inspector:
         with inspecting():
             graph = Graph(find_roots(error))
             tensors = {
-                address: Tensors(*describe(item), 0, chain_to(graph, index))
+                address: Tensors(*tensor_kind(item), 0, chain_to(graph, index))
                 for index, item in reversed(list(enumerate(graph.objects)))
                 if is_tensor(item)
                 for address, _ in storages(item)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from types import FrameType, ModuleType
 from typing import Any
 
-from torchleak.probe.cpython import variables_of
+from torchleak.probe.internals import variables_of
 from torchleak.probe.origin import Origin, origin_of
 from torchleak.probe.scenario import LoadedScenario
 

@@ -6,13 +6,15 @@ import re
 from collections import defaultdict
 from typing import Hashable, Sequence
 
-from torchleak.probe.explain import tensors
 from torchleak.probe.explain.graph import Graph, Tree
 from torchleak.probe.explain.growth import Growth, growing_objects
 from torchleak.probe.explain.keeping import open_watch
 from torchleak.probe.explain.naming import chain_to
 from torchleak.probe.explain.roots import Root, find_roots
 from torchleak.probe.meter import collect
+from torchleak.probe.objects import (
+    inspecting,
+)
 from torchleak.protocol.findings import Frame, GrowingObject
 
 CENSUSES = 3
@@ -32,7 +34,7 @@ class HolderSearch:
     def take_census(self, step: int) -> Graph:
         """Drop the graph before the next step: it keeps alive what the workload lets go of."""
         self._lines = self.watch.stop()
-        with tensors.inspecting():
+        with inspecting():
             collect()  # now that nothing is frozen
             found = find_roots()
             found.roots += self._more_roots
@@ -56,7 +58,7 @@ class HolderSearch:
         return sorted(groups.values(), key=lambda group: -sum(g.per_step.total for g in group))
 
     def holders(self, graph: Graph) -> list[GrowingObject]:
-        with tensors.inspecting():
+        with inspecting():
             return [self.describe(graph, group) for group in self.groups(graph)]
 
     def describe(self, graph: Graph, group: list[Growth]) -> GrowingObject:

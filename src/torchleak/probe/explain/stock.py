@@ -10,7 +10,6 @@ import torch
 
 from torchleak.probe.channel import Channel
 from torchleak.probe.devices import Device, open_device
-from torchleak.probe.explain import tensors
 from torchleak.probe.explain.cycles import Garbage
 from torchleak.probe.explain.device_trace import live_stacks, record_stacks
 from torchleak.probe.explain.graph import Graph
@@ -22,6 +21,12 @@ from torchleak.probe.explain.naming import chain_to
 from torchleak.probe.explain.roots import Root, find_roots
 from torchleak.probe.failure import summarise
 from torchleak.probe.gpu_use import gpu_use
+from torchleak.probe.objects import (
+    counter_of,
+    inspecting,
+    is_tensor,
+    storages,
+)
 from torchleak.probe.observers import identify_process
 from torchleak.protocol.findings import LiveStack
 from torchleak.protocol.holdings import Alive, Holding, HoldingKind
@@ -63,7 +68,7 @@ class Stocktaking:
 
         meter = FreedBytes(device)
         holdings = _garbage(meter)
-        with tensors.inspecting():
+        with inspecting():
             variables, roots, pinned = _variables(error)
         holdings += [holding for holding, _ in variables]
         holdings.append(Holding("allocator_cache", "device_reserved", cached))
@@ -106,7 +111,7 @@ class Stocktaking:
 def _garbage(meter: FreedBytes) -> list[Holding]:
     """It is collected here, so that what follows sees only what is really held."""
     before = meter.glance()
-    with tensors.inspecting():
+    with inspecting():
         cycles = Garbage(HOST).cycles(span=1)
     chain = (cycles[0].loop, *cycles[0].holds[1:]) if cycles else ()
     gc.garbage.clear()
@@ -142,8 +147,8 @@ def _variables(
 
 
 def _pinned_in_use(graph: Graph) -> int:
-    on_host = (t for t in graph.objects if tensors.is_tensor(t) and tensors.counter_of(t) == HOST)
-    blocks = {block for t in on_host for block in tensors.storages(t) if t.is_pinned()}
+    on_host = (t for t in graph.objects if is_tensor(t) and counter_of(t) == HOST)
+    blocks = {block for t in on_host for block in storages(t) if t.is_pinned()}
     return sum(1 << (size - 1).bit_length() for _, size in blocks)  # as the allocator rounds them
 
 

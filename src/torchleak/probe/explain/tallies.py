@@ -11,9 +11,13 @@ import threading
 from collections import Counter, defaultdict
 from typing import Any, Dict, Hashable, Sequence, TypeVar
 
-from torchleak.probe.explain import tensors
 from torchleak.probe.explain.graph import FIXTURES, Graph
-from torchleak.probe.explain.tensors import Signature
+from torchleak.probe.objects import (
+    TensorKind,
+    attribute,
+    is_tensor,
+    tensor_kind,
+)
 
 Key = TypeVar("Key", bound=Hashable)
 Rates = Dict[str, float]
@@ -27,8 +31,8 @@ class Tally:
     def __init__(self, graph: Graph | None) -> None:
         everything = gc.get_objects()
         # A tensor that only C++ keeps alive keeps its Python object too, if it ever had one.
-        found = [item for item in everything if tensors.is_tensor(item)]
-        self.tensors = Counter(map(tensors.describe, found))
+        found = [item for item in everything if is_tensor(item)]
+        self.tensors = Counter(map(tensor_kind, found))
         self.counts = {
             "descriptors": Counter(_descriptor_targets()),
             "threads": Counter(_without_numbers(thread.name) for thread in threading.enumerate()),
@@ -51,13 +55,13 @@ def rising_counts(
     return descriptors, threads, habits, ownerless
 
 
-def rising_tensors(tallies: Sequence[Tally], steps: Sequence[int]) -> dict[Signature, float]:
+def rising_tensors(tallies: Sequence[Tally], steps: Sequence[int]) -> dict[TensorKind, float]:
     """Tensors a step. Where shapes vary from step to step, None stands for the lengths that do."""
     exact = _rising([tally.tensors for tally in tallies], steps)
     rising = {
         kind: rate for kind, rate in exact.items() if tallies[-1].tensors[kind] >= len(tallies)
     }
-    families: list[Counter[Signature]] = [Counter() for _ in tallies]
+    families: list[Counter[TensorKind]] = [Counter() for _ in tallies]
     for family, tally in zip(families, tallies):
         for kind, count in tally.tensors.items():
             if kind not in rising:
@@ -72,12 +76,12 @@ def rising_tensors(tallies: Sequence[Tally], steps: Sequence[int]) -> dict[Signa
     return rising
 
 
-def matches(pattern: Signature, kind: Signature) -> bool:
+def matches(pattern: TensorKind, kind: TensorKind) -> bool:
     lengths = zip(pattern.shape, kind.shape)
     return _family(pattern) == _family(kind) and all(a in (None, b) for a, b in lengths)
 
 
-def _family(kind: Signature) -> Signature:
+def _family(kind: TensorKind) -> TensorKind:
     return kind._replace(shape=(None,) * len(kind.shape))
 
 
@@ -103,8 +107,8 @@ def _ownerless(everything: list[Any], graph: Graph) -> list[str]:
 
 
 def _gradient_has_graph(tensor: Any) -> bool:
-    gradient = tensors.attribute(tensor, "grad")
-    return gradient is not None and tensors.attribute(gradient, "grad_fn") is not None
+    gradient = attribute(tensor, "grad")
+    return gradient is not None and attribute(gradient, "grad_fn") is not None
 
 
 def _count_jit_functions() -> int:

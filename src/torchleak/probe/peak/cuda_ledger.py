@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import linecache
 import re
 import sys
@@ -13,6 +12,9 @@ from typing import Any, Callable
 
 import torch
 
+from torchleak.probe.objects import (
+    collector_paused,
+)
 from torchleak.probe.peak.ledger import (
     TORCH,
     Block,
@@ -180,15 +182,10 @@ class CudaLedger(Ledger):
 
     def _read_history(self, *, is_denial: bool = False) -> None:
         with self._reading:
-            was_enabled = gc.isenabled()
-            gc.disable()  # what it freed just now would be in neither history
-            try:
+            with collector_paused():  # what it freed between these calls would be in no history
                 snapshot = torch.cuda.memory._snapshot()
                 self._restart_history()
                 now = self.now()
-            finally:
-                if was_enabled:
-                    gc.enable()
             top, trace = self.top, snapshot["device_traces"][self._index]
             self._replay(trace)
             if self.clock != now:

@@ -9,7 +9,10 @@ from typing import Any, Iterable, Iterator
 
 import torch
 
-from torchleak.probe.peak.host_ledger import tensors_in
+from torchleak.probe.objects import (
+    tensors_in,
+    walk_autograd,
+)
 from torchleak.probe.peak.ledger import Ledger
 
 _SEEN = "torchleak"
@@ -35,32 +38,24 @@ class Graphs:
         """Visits the nodes that no earlier walk did."""
         if not (self._ledger.blocks or self._ledger.now()) or self._ledger.device_type == "none":
             return
-        with torch._C.DisableTorchFunction():
-            pending = [_node_of(tensor) for tensor in tensors]
         saved: list[Any] = []
-        while pending:
-            node = pending.pop()
-            if node is None or _SEEN in node.metadata:
-                continue
+
+        def visit(node: Any, inputs: list[Any]) -> bool:
+            if _SEEN in node.metadata:
+                return False
             node.metadata[_SEEN] = True
             if type(node).__name__ == "AccumulateGrad":
                 self.leaves[id(node.variable)] = node.variable
-                continue
-            node.register_hook(self._node_ran)
-            pending += (following for following, _ in node.next_functions)
-            if not self.has_saving_hooks:
-                saved += _saved_by(node)
+            else:
+                node.register_hook(self._node_ran)
+                saved.extend(() if self.has_saving_hooks else _saved_by(node))
+            return True
+
+        walk_autograd(tensors, visit)
         self._ledger.label(((tensor, None) for tensor in saved), "activations")
 
     def _node_ran(self, made: tuple[Any, ...], given: tuple[Any, ...]) -> None:
         self._ledger.label((tensor, None) for tensor in made)
-
-
-def _node_of(tensor: Any) -> Any:
-    try:
-        return tensor.grad_fn
-    except RuntimeError:  # a view whose base was changed in a way that autograd forbids
-        return None
 
 
 def _saved_by(node: Any) -> Iterator[Any]:

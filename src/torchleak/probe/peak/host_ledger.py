@@ -6,23 +6,17 @@ import functools
 import sys
 import threading
 import weakref
-from typing import Any, Iterator
+from typing import Any
 
 import torch
 
 from torchleak.probe.host import peak_resident
+from torchleak.probe.objects import (
+    tensors_in,
+)
 from torchleak.probe.origin import origin_of
 from torchleak.probe.peak.ledger import Context, Ledger, calls_from, site_of
 from torchleak.probe.program import compiler
-
-
-def tensors_in(value: Any, depth: int = 3) -> Iterator[Any]:
-    """Those that an operator or a model has returned."""
-    if issubclass(type(value), torch.Tensor):
-        yield value
-    elif depth and isinstance(value, (tuple, list, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item, depth - 1)
 
 
 class CpuLedger(Ledger):

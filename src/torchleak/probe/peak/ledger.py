@@ -10,6 +10,7 @@ from typing import Any, Iterable, Iterator, NamedTuple, Tuple
 
 import torch
 
+from torchleak.probe.internals import without_torch_overrides
 from torchleak.probe.origin import origin_of
 from torchleak.protocol.findings import Frame
 from torchleak.protocol.peak import Doubt, Phase
@@ -109,7 +110,7 @@ class Ledger:
     def label(self, tensors: Iterable[tuple[Any, str | None]], role: str | None = None) -> None:
         """Each tensor comes with the module that owns it, if one does."""
         labels = []
-        with torch._C.DisableTorchFunction():
+        with without_torch_overrides():
             for tensor, module in tensors:
                 try:
                     local = getattr(tensor, "_local_tensor", tensor)  # a DTensor's own shard

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 import importlib
 import sys
 import threading
@@ -12,8 +11,11 @@ from typing import Any, Callable
 
 import torch
 
+from torchleak.probe.objects import (
+    live_tensors,
+    tensors_in,
+)
 from torchleak.probe.peak.graph import Graphs
-from torchleak.probe.peak.host_ledger import tensors_in
 from torchleak.probe.peak.ledger import ALIVE, Context, Ledger, calls_from, site_of
 from torchleak.probe.program import compiler
 from torchleak.protocol.peak import Phase
@@ -58,7 +60,7 @@ class Phases:
 
     def label_everything(self) -> None:
         """Also what no hook has seen: a model that was never called, or a step that broke off."""
-        tensors = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
+        tensors = live_tensors()
         self.ledger.label((tensor, None) for tensor in tensors)
         self.graphs.walk(tensors)
         self._label_parameters([t for t in tensors if issubclass(type(t), torch.nn.Parameter)])

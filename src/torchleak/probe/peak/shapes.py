@@ -10,7 +10,10 @@ from typing import Any
 
 import torch
 
-from torchleak.probe.peak.host_ledger import tensors_in
+from torchleak.probe.internals import without_torch_overrides
+from torchleak.probe.objects import (
+    tensors_in,
+)
 from torchleak.probe.peak.ledger import Ledger
 from torchleak.probe.program import compiler
 
@@ -56,5 +59,5 @@ def label_results(ledger: Ledger) -> None:
 
 
 def _is_large(tensor: Any) -> bool:
-    with torch._C.DisableTorchFunction():
+    with without_torch_overrides():
         return bool(tensor.numel() >= _LEAST_ELEMENTS)

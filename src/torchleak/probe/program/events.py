@@ -15,7 +15,7 @@ import traceback
 from types import CodeType, FrameType
 from typing import Any, Callable, Protocol
 
-from torchleak.probe.cpython import Tracer
+from torchleak.probe.internals import Tracer
 from torchleak.probe.program import compiler
 
 _SETTRACE = sys.settrace

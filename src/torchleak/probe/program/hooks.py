@@ -10,7 +10,7 @@ import weakref
 from types import CodeType, FrameType
 from typing import Callable
 
-from torchleak.probe.cpython import variables_of
+from torchleak.probe.internals import variables_of
 from torchleak.probe.program import compiler, events
 from torchleak.probe.program.lengths import items_left
 from torchleak.probe.program.skipped_like_importlib_bootstrap import End, wrap

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from types import CodeType, FrameType
 from typing import Any, Callable
 
-from torchleak.probe.cpython import loop_iterator
+from torchleak.probe.internals import loop_iterator
 from torchleak.probe.program import compiler, events
 from torchleak.probe.program.hooks import outermost_model_method
 from torchleak.probe.program.imports import after_import

@@ -1,8 +1,8 @@
-"""What CPython has no public way to tell of a running frame, read without changing the frame.
+"""The private parts of CPython and torch that the probe relies on.
 
-Before 3.13, `frame.f_locals` would overwrite the dictionary that the program got from `locals()`.
-The layouts are those of cpython/frameobject.h and internal/pycore_frame.h, and are tested on
-3.8 to 3.15. A later Python gets None where it has no public way.
+CPython's frame layouts are those of cpython/frameobject.h and internal/pycore_frame.h, and are
+tested on 3.8 to 3.15. A later Python gets None where it has no public way. Each hook into torch
+names the releases that have it.
 """
 
 from __future__ import annotations
@@ -28,7 +28,10 @@ _TAG_BITS = _TAGGED_INTEGER = 3
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:
-    """A function's variables that have a value, in a new dictionary."""
+    """A function's variables that have a value, in a new dictionary.
+
+    Before 3.13, `frame.f_locals` would overwrite the program's own `locals()` dictionary.
+    """
     if _VERSION >= (3, 13):
         return dict(frame.f_locals)
     code, found = frame.f_code, {}
@@ -109,6 +112,19 @@ class Tracer:
         set_trace = kind(("PyEval_SetTrace", ctypes.pythonapi))
         compare = ctypes.cast(ctypes.pythonapi["PyObject_RichCompareBool"], ctypes.c_void_p)
         return functools.partial(set_trace, compare, ctypes.py_object(self))
+
+
+def without_torch_overrides() -> Any:
+    """A context in which no `__torch_function__` runs. Every release has it."""
+    return sys.modules["torch"]._C.DisableTorchFunction()
+
+
+def graph_age(tensor: Any) -> int:
+    """Lower for a tensor that an earlier operation made. 0 on a release that does not tell."""
+    try:
+        return int(object.__getattribute__(tensor, "grad_fn")._sequence_nr())
+    except Exception:
+        return 0
 
 
 def _word_at(address: int) -> int:

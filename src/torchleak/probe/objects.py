@@ -1,0 +1,184 @@
+"""Walks and weighs Python's objects without running any of the program's code.
+
+`check`, `explain` and `peak` all look at objects through this module. It never imports torch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+import warnings
+from collections import Counter
+from functools import lru_cache
+from itertools import compress
+from operator import not_
+from types import FunctionType
+from typing import Any, Callable, Iterable, Iterator, NamedTuple
+
+from torchleak.probe.internals import without_torch_overrides
+
+LRU_CACHE = type(lru_cache(1)(id))
+HIDDEN_ATTRIBUTES = ("grad", "_base", "_backward_hooks", "_post_accumulate_grad_hooks", "__dict__")
+"""What a tensor keeps alive, but hides from the collector while C++ also refers to the tensor."""
+_TENSOR_BYTES, _VIEW_BYTES = 400, 500  # their structures in C++
+_SPARSE_PARTS = {
+    "torch.sparse_coo": ("_indices", "_values"),
+    "torch.sparse_csr": ("crow_indices", "col_indices", "values"),
+    "torch.sparse_csc": ("ccol_indices", "row_indices", "values"),
+}
+
+
+class TensorKind(NamedTuple):
+    shape: tuple[int | None, ...]
+    dtype: str
+    device: str
+    grad_fn: str | None
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def inspecting() -> Iterator[None]:
+    """Turns off collections, warnings and tensor subclasses' overrides. Unfreezes every object."""
+    with collector_paused(), warnings.catch_warnings(), without_torch_overrides():
+        gc.unfreeze()
+        warnings.simplefilter("ignore")
+        yield
+
+
+def all_objects() -> list[Any]:
+    """What the collector tracks, and the numbers, strings and untracked containers inside that."""
+    tracked = gc.get_objects()
+    reached = gc.get_referents(*tracked)
+    reached += gc.get_referents(*compress(reached, map(not_, map(gc.is_tracked, reached))))
+    by_id = dict(zip(map(id, tracked), tracked))
+    by_id.update(zip(map(id, reached), reached))
+    return list(by_id.values())
+
+
+def references(item: Any) -> list[Any]:
+    """What an object keeps alive, in an order that appending to it does not disturb."""
+    kind = type(item)
+    if kind is dict or kind is FunctionType:  # the commonest, so first
+        return gc.get_referents(item)
+    if kind is list or kind is tuple:  # which the collector lists backwards
+        return list(item)
+    if is_tensor(item):
+        return [attribute(item, name) for name in HIDDEN_ATTRIBUTES] + gc.get_referents(item)
+    numpy = sys.modules.get("numpy")
+    if numpy and kind is numpy.ndarray:
+        return [item.base, *(item.flat if item.dtype == object else ())]
+    return gc.get_referents(item)
+
+
+def attribute(item: object, name: str) -> Any:
+    """Bypasses the class's `__getattr__`. None where the object has no such attribute."""
+    try:
+        return object.__getattribute__(item, name)
+    except Exception:
+        return None
+
+
+def malloc_bytes(size: int) -> int:
+    """What a request takes from the heap, with malloc's header and rounding."""
+    return max(32, (size + 23) & ~15)
+
+
+def shallow_bytes(item: object) -> int:
+    """The heap block of the object itself, without what it refers to."""
+    try:
+        return malloc_bytes(sys.getsizeof(item))
+    except Exception:
+        return 0
+
+
+def owned_bytes(container: object) -> int:
+    """The size of a container and of all that would be freed with it, tensors' data included."""
+    item: Any = object()
+    own_references = sys.getrefcount(item)
+    pending, total = gc.get_referents(container), sys.getsizeof(container)
+    data: dict[int, int] = {}
+    seen: Counter[int] = Counter()
+    while pending:
+        item = pending.pop()
+        seen[id(item)] += 1
+        if seen[id(item)] == sys.getrefcount(item) - own_references:
+            pending += gc.get_referents(item)
+            total += shallow_bytes(item)
+            if is_tensor(item):
+                total += _TENSOR_BYTES + _VIEW_BYTES * (attribute(item, "_base") is not None)
+                data.update(storages(item))
+    return total + sum(data.values())
+
+
+def is_tensor(item: object) -> bool:
+    # isinstance would ask a proxy for its `__class__`, which runs the program's code.
+    return issubclass(type(item), getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def live_tensors() -> list[Any]:
+    """Includes a tensor that only C++ keeps alive, if it ever had a Python object."""
+    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+    return [item for item in gc.get_objects() if issubclass(type(item), tensor)]
+
+
+def tensors_in(value: Any, depth: int = 3) -> Iterator[Any]:
+    """The tensors in nested tuples, lists and dicts, such as a model's result."""
+    if is_tensor(value):
+        yield value
+    elif depth and isinstance(value, (tuple, list, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item, depth - 1)
+
+
+def tensor_kind(tensor: Any) -> TensorKind:
+    node = attribute(tensor, "grad_fn")
+    shape = attribute(tensor, "shape") or ()
+    return TensorKind(
+        tuple(length if type(length) is int else None for length in shape),
+        str(attribute(tensor, "dtype")).rpartition(".")[2],
+        str(attribute(tensor, "device")),
+        None if node is None else type(node).__name__,
+    )
+
+
+def storages(tensor: Any) -> list[tuple[int, int]]:
+    """The address and size of each block of data. Meta, fake and wrapper tensors have none."""
+    try:
+        names = _SPARSE_PARTS.get(str(tensor.layout))
+        parts = [getattr(tensor.detach(), name)() for name in names] if names else [tensor]
+        blocks = [getattr(part, "untyped_storage", part.storage)() for part in parts]
+        return [(b.data_ptr(), b.size() * b.element_size()) for b in blocks if b.data_ptr()]
+    except Exception:
+        return []
+
+
+def counter_of(tensor: Any) -> str:
+    """The counter that sees this tensor's data."""
+    if attribute(attribute(tensor, "device"), "type") != "cpu":
+        return "device_allocated"
+    try:
+        return "mapped" if tensor.is_shared() else "heap"
+    except Exception:
+        return "heap"
+
+
+def walk_autograd(tensors: Iterable[Any], visit: Callable[[Any, list[Any]], bool]) -> None:
+    """Calls `visit(node, inputs)` from each tensor's node back, for as long as it returns True."""
+    with without_torch_overrides():
+        pending = [attribute(tensor, "grad_fn") for tensor in tensors]
+    while pending:
+        if (node := pending.pop()) is not None:
+            inputs = [earlier for earlier, _ in attribute(node, "next_functions") or ()]
+            if visit(node, inputs):
+                pending += inputs
