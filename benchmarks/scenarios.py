@@ -10,9 +10,9 @@ from __future__ import annotations
 from torchleak.asv_plugin.probed import Probed, variants_of
 from torchleak.asv_plugin.suite import host_peak
 from torchleak.measuring.request import Request
+from torchleak.support.estimate import Estimate
 from torchleak.targets.catalogue import IMPORT_TORCH, catalogue_paths, catalogued
 from torchleak.targets.target import DEVICES
-from torchleak.verdict.estimate import Estimate
 
 
 class Scenario(Probed):

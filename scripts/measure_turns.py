@@ -19,8 +19,8 @@ from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
 from torchleak.measuring.turns import time_in_turns
 from torchleak.releases.spec import parse_spec
+from torchleak.support.estimate import Estimate
 from torchleak.targets.load import load_target
-from torchleak.verdict.estimate import Estimate
 
 WORKLOAD = """
 import torch

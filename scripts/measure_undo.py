@@ -21,10 +21,10 @@ from pathlib import Path
 from torchleak.environments.cache import use_environment
 from torchleak.protocol.jobs import Guard
 from torchleak.releases.spec import parse_version
+from torchleak.support.estimate import estimate_median
 from torchleak.undo.folder import make_journal
 from torchleak.undo.keeper import Keeper
 from torchleak.undo.places import find_places
-from torchleak.verdict.estimate import estimate_median
 
 STEPS_IN_A_TURN, CALLS_IN_A_TURN = 10, 200
 LOGS = ("reopening its log", "holding its log open")

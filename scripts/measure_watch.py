@@ -19,7 +19,7 @@ import psutil
 
 from torchleak.environments.cache import use_environment
 from torchleak.releases.spec import parse_version
-from torchleak.verdict.estimate import estimate_median
+from torchleak.support.estimate import estimate_median
 
 PROGRAM = Path(__file__).parent / "workloads" / "watched.py"
 WATCH = (sys.executable, "-m", "torchleak", "watch", "--")

@@ -26,9 +26,9 @@ from torchleak.measuring.request import Request
 from torchleak.records.model import Entry, Record
 from torchleak.releases.table import version_key
 from torchleak.report.costs import format_seconds
+from torchleak.support.estimate import Estimate
 from torchleak.support.units import format_bytes
 from torchleak.sweep.timer import Timer
-from torchleak.verdict.estimate import Estimate
 from torchleak.verdict.judge import Limits
 
 

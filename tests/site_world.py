@@ -7,9 +7,9 @@ import msgspec
 
 from torchleak.records.model import FORMAT, TIMING_METHOD, Record, Timing
 from torchleak.records.store import Store
+from torchleak.support.estimate import estimate_median
 from torchleak.support.units import MIB
 from torchleak.targets.catalogue import catalogued
-from torchleak.verdict.estimate import estimate_median
 from torchleak.verdict.judge import METHOD
 
 ROOT = Path(__file__).resolve().parents[1]

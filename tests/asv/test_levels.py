@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchleak.asv_plugin.levels import steps_of
-from torchleak.verdict.estimate import LEAST_CHANGE, Estimate
+from torchleak.support.estimate import LEAST_CHANGE, Estimate
 
 
 def timed(value, spread=0.02):

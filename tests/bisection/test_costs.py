@@ -9,8 +9,8 @@ import pytest
 
 from torchleak.bisection import axis, cost_gauges, torch_axis
 from torchleak.releases.table import version_key
+from torchleak.support.estimate import Estimate, Unmeasured
 from torchleak.support.units import MIB
-from torchleak.verdict.estimate import Estimate, Unmeasured
 
 HUNGRY = """\
 import torch

@@ -10,8 +10,8 @@ from torchleak.history.load import load_history
 from torchleak.history.regressions import grade
 from torchleak.report import cases
 from torchleak.site.reproduce import recipes
+from torchleak.support.estimate import Estimate
 from torchleak.support.units import MIB
-from torchleak.verdict.estimate import Estimate
 
 GLYPHS = {"raised": "R", "not raised": "=", "inconclusive": "?"}
 UNSTEADY = Estimate(1.3, 0.9, 1.7, is_steady=False)

@@ -18,9 +18,9 @@ from torchleak.records.hardware import read_description, write_description
 from torchleak.records.model import TIMING_METHOD, Entry, Record, Timing, best
 from torchleak.records.ownership import BENCHMARKS_FILE, is_whole_json, refuse_foreign
 from torchleak.records.store import Store, set_aside
+from torchleak.support.estimate import Estimate
 from torchleak.support.files import write_atomically
 from torchleak.support.progress import log
-from torchleak.verdict.estimate import Estimate
 from torchleak.verdict.judge import METHOD
 
 ENVIRONMENT = "wheels"

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from statistics import median, median_high, median_low
 from typing import NamedTuple
 
-from torchleak.verdict.estimate import Estimate, scatter
+from torchleak.support.estimate import Estimate, scatter
 
 _LONE_NOISE = {"time": 0.2, "leak": 0.5}
 """The share of a figure that is in doubt while no neighbouring release bears it out. One pair of

@@ -10,7 +10,7 @@ from typing import Any
 from asv.graph import Graph, GraphSet
 from asv.results import iter_results
 
-from torchleak.verdict.estimate import Estimate
+from torchleak.support.estimate import Estimate
 
 
 @dataclass(frozen=True)

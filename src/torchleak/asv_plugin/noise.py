@@ -5,7 +5,7 @@ from typing import Any
 
 from asv_runner.statistics import compute_stats
 
-from torchleak.verdict.estimate import Estimate
+from torchleak.support.estimate import Estimate
 
 STATS = ("ci_99_a", "ci_99_b", "q_25", "q_75", "number", "repeat")
 

@@ -15,8 +15,8 @@ from torchleak.asv_plugin.levels import steps_of
 from torchleak.asv_plugin.lines import Line
 from torchleak.asv_plugin.suite import Benchmark
 from torchleak.measuring.request import Request
+from torchleak.support.estimate import LEAST_CHANGE
 from torchleak.targets.target import Variant
-from torchleak.verdict.estimate import LEAST_CHANGE
 
 
 def replace_steps(conf: Config, benchmark: Benchmark, lines: Sequence[Line]) -> None:

@@ -19,8 +19,8 @@ from torchleak.asv_plugin.suite import value_without_figure
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
 from torchleak.records.model import E, Entry, Record, Timing
+from torchleak.support.estimate import Estimate
 from torchleak.sweep.timer import Timer
-from torchleak.verdict.estimate import Estimate
 
 
 class _NoValue(Exception):

@@ -10,9 +10,9 @@ from typing import Any
 
 from torchleak.measuring.request import Request
 from torchleak.records.model import TIMING_METHOD, Entry, Record, Timing
+from torchleak.support.estimate import RESIDENT_NOISE, Estimate
 from torchleak.targets.catalogue import IMPORT_TORCH, catalogue
 from torchleak.targets.target import DEVICES, Target
-from torchleak.verdict.estimate import RESIDENT_NOISE, Estimate
 from torchleak.verdict.judge import METHOD
 
 _GPUS = tuple(device for device in DEVICES if device != "cpu")

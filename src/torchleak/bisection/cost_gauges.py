@@ -11,7 +11,7 @@ from torchleak.measuring.peaks import measure_peak
 from torchleak.measuring.request import Request
 from torchleak.measuring.stepping import Stepping, at_timing_size, find_stepping
 from torchleak.measuring.turns import time_in_turns
-from torchleak.verdict.estimate import Estimate, Unmeasured
+from torchleak.support.estimate import Estimate, Unmeasured
 
 Side = tuple[Measurer, Request]
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from torchleak.history.fault import Fault, Reading
-from torchleak.verdict.estimate import LEAST_CHANGE, Estimate
+from torchleak.support.estimate import LEAST_CHANGE, Estimate
 
 
 @dataclass(frozen=True)

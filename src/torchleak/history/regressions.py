@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import Literal
 
 from torchleak.history.timings import Figure
-from torchleak.verdict.estimate import Estimate
+from torchleak.support.estimate import Estimate
 
 # Less than this is what a new compiler, Python or library does to any workload.
 LEAST_RISE = {"peak": 1.15, "time": 1.25}

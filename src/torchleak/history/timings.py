@@ -9,8 +9,8 @@ from typing import Literal
 import msgspec
 
 from torchleak.records.model import TIMING_METHOD, Entry, Timing, best
+from torchleak.support.estimate import Estimate, scatter
 from torchleak.targets.target import Target
-from torchleak.verdict.estimate import Estimate, scatter
 
 _FIRST_METHOD = 1
 

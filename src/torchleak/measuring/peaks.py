@@ -14,10 +14,10 @@ from torchleak.protocol.costs import FindPeak, PeakSoFar
 from torchleak.protocol.jobs import Reply, TimeImport
 from torchleak.protocol.messages import Message, Timed
 from torchleak.support.errors import Unavailable
+from torchleak.support.estimate import RESIDENT_NOISE, Estimate, Unmeasured
 from torchleak.support.progress import log
 from torchleak.support.units import KIB
 from torchleak.targets.catalogue import IMPORT_TORCH
-from torchleak.verdict.estimate import RESIDENT_NOISE, Estimate, Unmeasured
 
 # Python's own objects count too, and they differ with its version and with torch's.
 _NOISE_WHEN_COUNTED = 256 * KIB

@@ -18,9 +18,9 @@ from torchleak.protocol.costs import TakeTurns, Turn
 from torchleak.protocol.jobs import CHANGED_FILE, Reply, TimeImport
 from torchleak.protocol.messages import Message, Timed
 from torchleak.support.errors import Unavailable
+from torchleak.support.estimate import Unmeasured
 from torchleak.support.units import GIB, MIB
 from torchleak.targets.catalogue import IMPORT_TORCH
-from torchleak.verdict.estimate import Unmeasured
 
 # Long beside the cost of a switch, and short beside a machine's changes of mood.
 _TURN_SECONDS = 0.02

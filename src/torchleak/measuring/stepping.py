@@ -9,7 +9,7 @@ from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
 from torchleak.measuring.supervisor import Supervisor
 from torchleak.protocol.jobs import Identity
-from torchleak.verdict.estimate import Unmeasured
+from torchleak.support.estimate import Unmeasured
 from torchleak.verdict.judge import Limits
 from torchleak.verdict.series import Clock
 

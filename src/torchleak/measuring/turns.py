@@ -10,7 +10,7 @@ from torchleak.measuring.request import Request
 from torchleak.measuring.side import Side
 from torchleak.measuring.stepping import Stepping, at_timing_size, find_stepping
 from torchleak.support.errors import Unavailable
-from torchleak.verdict.estimate import LEAST_CHANGE, STEADY, Estimate, Unmeasured, estimate_in_turns
+from torchleak.support.estimate import LEAST_CHANGE, STEADY, Estimate, Unmeasured, estimate_in_turns
 
 # Six are the fewest that have a 95% interval. Quick steps get more, in several processes.
 _FEWEST_ROUNDS, _ROUNDS_WHEN_QUICK, _MOST_ROUNDS = 6, 24, 120

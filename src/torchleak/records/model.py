@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
-from torchleak.verdict.estimate import Estimate
+from torchleak.support.estimate import Estimate
 from torchleak.verdict.judge import CONCLUSIVE, Verdict
 
 FORMAT = 1

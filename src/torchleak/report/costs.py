@@ -5,8 +5,8 @@ from typing import Any
 
 from torchleak.history.timings import CostChange, Figure
 from torchleak.records.model import Entry, Timing
+from torchleak.support.estimate import Estimate
 from torchleak.support.units import format_bytes
-from torchleak.verdict.estimate import Estimate
 
 
 def format_seconds(seconds: float) -> str:

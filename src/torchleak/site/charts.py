@@ -8,8 +8,8 @@ from torchleak.history.fault import fault_size, is_counted, is_fault
 from torchleak.history.series import Series
 from torchleak.records.model import Record, Timing
 from torchleak.site.plots import Chart, Line, Unit
+from torchleak.support.estimate import Estimate
 from torchleak.targets.target import Target
-from torchleak.verdict.estimate import Estimate
 from torchleak.verdict.judge import BYTE_COUNTERS, COUNTERS
 
 

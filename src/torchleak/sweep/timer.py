@@ -11,9 +11,9 @@ from torchleak.measuring.peaks import measure_peaks
 from torchleak.measuring.request import Request
 from torchleak.measuring.turns import time_in_turns, why_untimed
 from torchleak.records.model import TIMING_METHOD, Key, Timing
+from torchleak.support.estimate import Estimate, Unmeasured
 from torchleak.support.progress import log
 from torchleak.targets.catalogue import IMPORT_TORCH
-from torchleak.verdict.estimate import Estimate, Unmeasured
 from torchleak.verdict.judge import Limits
 
 

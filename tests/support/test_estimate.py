@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from torchleak.verdict.estimate import Estimate, estimate_in_turns, estimate_median
+from torchleak.support.estimate import Estimate, estimate_in_turns, estimate_median
 
 
 @pytest.mark.parametrize(("count", "low", "high"), [(6, 1, 6), (9, 2, 8), (25, 8, 18)])
