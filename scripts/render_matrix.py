@@ -12,7 +12,7 @@ from matplotlib.patches import Rectangle
 from torchleak.history.load import load_history
 from torchleak.history.machine import Machine
 from torchleak.report import cases, wording
-from torchleak.site.marks import Mark, mark_of, marks_in, matrix_rows, row_variant
+from torchleak.site.marks import MatrixMark, mark_of, marks_in, matrix_rows, row_variant
 from torchleak.site.pages import columns
 from torchleak.support.errors import TorchleakError
 
@@ -26,7 +26,7 @@ def write(axes: Axes, x: float, y: float, text: str, **style: object) -> None:
     axes.text(x, y, text, {"size": 8.5, "va": "center", "parse_math": False, **style})
 
 
-def draw_mark(axes: Axes, x: float, y: float, mark: Mark) -> None:
+def draw_mark(axes: Axes, x: float, y: float, mark: MatrixMark) -> None:
     fill, ink = mark.light
     edge = "#c9ced6" if fill == "#ffffff" else "white"
     axes.add_artist(Rectangle((x, y), 1, 1, facecolor=fill, edgecolor=edge, linewidth=0.7))

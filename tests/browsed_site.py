@@ -16,7 +16,7 @@ from site_world import (
     record,
 )
 
-from torchleak.records.own_results import Description, OwnResult, Row, keep_own
+from torchleak.records.own_results import AsvDescription, AsvRow, OwnResult, keep_own
 from torchleak.releases.table import all_releases
 from torchleak.site.build import publish
 from torchleak.site.server import open_server
@@ -36,9 +36,9 @@ def step(): pass  # </code></pre>{MARKUP}
 
 
 def keep_own_benchmark(results):
-    own = Description("mine.track_it", MARKUP, "track", MARKUP, "1", [MARKUP], [[MARKUP, "2"]])
+    own = AsvDescription("mine.track_it", MARKUP, "track", MARKUP, "1", [MARKUP], [[MARKUP, "2"]])
     for number, release in enumerate(RELEASES[:2]):
-        keep_own(results, "laptop", release, [OwnResult(own, Row(1, 1.0, [number + 1, 5]))])
+        keep_own(results, "laptop", release, [OwnResult(own, AsvRow(1, 1.0, [number + 1, 5]))])
 
 
 def keep_reported_scenarios(folder):

@@ -4,9 +4,12 @@ import shutil
 from pathlib import Path
 
 import msgspec
+import pytest
 
+from torchleak.cli.main import main
 from torchleak.records.model import FORMAT, TIMING_METHOD, Record, Timing
 from torchleak.records.store import Store
+from torchleak.support import paths
 from torchleak.support.estimate import estimate_median
 from torchleak.support.units import MIB
 from torchleak.targets.catalogue import catalogued
@@ -53,6 +56,23 @@ def make_checkout(folder):
     (folder / "repro" / "metal.py").write_text(METAL)
     shutil.copy(ROOT / "asv.conf.json", folder)
     return folder
+
+
+@pytest.fixture(autouse=True)
+def shipped(tmp_path_factory, monkeypatch):
+    """What came with torchleak. The current folder starts empty, as a wheel's user has it."""
+    folder = make_checkout(tmp_path_factory.mktemp("shipped"))
+    monkeypatch.setattr(paths, "shipped_dir", lambda: folder)
+    monkeypatch.setenv("TORCHLEAK_MACHINE", "this-one")
+    return folder
+
+
+@pytest.fixture
+def torchleak(capsys):
+    def run(*arguments):
+        return (main(arguments), *capsys.readouterr())
+
+    return run
 
 
 def _identity(release, scenario):

@@ -8,7 +8,7 @@ from packaging.version import Version
 
 from torchleak.bisection import pins
 from torchleak.bisection.evidence import Evidence, minor
-from torchleak.bisection.search import Search
+from torchleak.bisection.search import ReleaseSearch
 from torchleak.history.fault import Reading
 
 seeded = settings(derandomize=True, deadline=None, max_examples=120, database=None)
@@ -47,7 +47,7 @@ def truth(*stretches, otherwise=CLEAN):
 
 
 def follow(verdicts, readings=(), **options):
-    search, readings = Search(list(verdicts), **options), dict(readings)
+    search, readings = ReleaseSearch(list(verdicts), **options), dict(readings)
     while release := search.next_release(readings):
         assert release not in readings
         readings[release] = verdicts[release]
@@ -94,7 +94,7 @@ def test_nothing_that_runs_is_left_untried_inside_a_boundary(verdicts, told):
     releases = list(verdicts)
     ends = {"good": releases[0], "bad": releases[-1]} if told else {}
     evidence = follow(verdicts, **ends)
-    if not Search(releases, **ends).contradicted(evidence.readings):
+    if not ReleaseSearch(releases, **ends).contradicted(evidence.readings):
         for older, newer in evidence.boundaries():
             assert not any(verdicts[r].is_conclusive for r in evidence.between(older, newer))
 
@@ -102,7 +102,7 @@ def test_nothing_that_runs_is_left_untried_inside_a_boundary(verdicts, told):
 @seeded
 @given(histories.flatmap(any_truth), st.data())
 def test_a_resumed_search_ends_where_an_unbroken_one_does(verdicts, data):
-    search, readings = Search(list(verdicts)), {}
+    search, readings = ReleaseSearch(list(verdicts)), {}
     for _ in range(data.draw(st.integers(0, 8))):
         if release := search.next_release(readings):
             readings[release] = verdicts[release]
@@ -202,7 +202,9 @@ def test_an_installed_release_is_preferred_only_while_the_bound_survives():
     ends = {releases[0]: CLEAN, releases[-1]: LEAK}
 
     def first_probe(installed):
-        search = Search(releases, releases[0], releases[-1], installed=frozenset({installed}))
+        search = ReleaseSearch(
+            releases, releases[0], releases[-1], installed=frozenset({installed})
+        )
         return search.next_release(ends)
 
     assert first_probe("2.3.0") == "2.3.0"

@@ -17,7 +17,7 @@ from torchleak.records.model import Timing
 from torchleak.support.progress import log
 from torchleak.sweep import parallel, plan
 from torchleak.sweep.slurm import queue
-from torchleak.sweep.slurm.node import Report
+from torchleak.sweep.slurm.node import JobReport
 from torchleak.sweep.slurm.settings import as_flags, parse_setting
 from torchleak.targets.catalogue import catalogued
 
@@ -213,7 +213,7 @@ def test_a_job_that_slurm_holds_for_failing_counts_as_failed(cluster, capsys, mo
 
     def submit(name, *_):
         cluster.submitted.append(name)
-        held[name] = queue.Listed("7", "PENDING", "launch failed requeued held")
+        held[name] = queue.QueuedJob("7", "PENDING", "launch failed requeued held")
 
     monkeypatch.setattr(queue, "submit", submit)
     monkeypatch.setattr(queue, "listing", held.copy)
@@ -226,8 +226,8 @@ def test_jobs_beyond_a_limit_wait_their_turn(project, cluster, capsys, monkeypat
     in_queue = []
 
     def submit(name, folder, settings, work):
-        if in_queue and Report.read(in_queue.pop()).outcome:
-            raise queue.Refused("QOSMaxSubmitJobPerUserLimit", settings)
+        if in_queue and JobReport.read(in_queue.pop()).outcome:
+            raise queue.JobRefused("QOSMaxSubmitJobPerUserLimit", settings)
         in_queue.append(folder)
         cluster.submit(name, folder, settings, work)
 

@@ -18,7 +18,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 
-class Lender:
+class LentPackageFinder:
     """Finds the named packages alone: the rest of their folder is built for another Python."""
 
     def __init__(self, folders: dict[str, str]) -> None:
@@ -59,7 +59,7 @@ def main() -> None:
     sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
     only_reads = sys.argv[1] in ("discover", "check")
     sys.dont_write_bytecode |= only_reads
-    sys.meta_path.insert(0, Lender(settings["lent"]))
+    sys.meta_path.insert(0, LentPackageFinder(settings["lent"]))
     broken = discover_file_by_file(settings["left_out"])
     try:
         runpy.run_path(settings["script"], run_name="__main__")

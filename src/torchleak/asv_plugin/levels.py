@@ -20,7 +20,7 @@ _SCATTERS = 1.5
 _Point = tuple[int, Estimate]
 
 
-class Step(NamedTuple):
+class AsvStep(NamedTuple):
     """In asv's form. `right` is one past its last revision."""
 
     left: int
@@ -30,7 +30,9 @@ class Step(NamedTuple):
     error: float
 
 
-def steps_of(points: Mapping[int, Estimate], threshold: float, fault: str = "peak") -> list[Step]:
+def steps_of(
+    points: Mapping[int, Estimate], threshold: float, fault: str = "peak"
+) -> list[AsvStep]:
     """The two releases at each step's edge have intervals that are `threshold` apart.
 
     So the change outlasts the noise of measuring them again. A release that fits the levels on
@@ -80,9 +82,9 @@ def _typical(level: Sequence[_Point]) -> Estimate:
     return Estimate(median(values), median_high(lows), median_low(highs))
 
 
-def _step(level: Sequence[_Point], threshold: float, lone_noise: float) -> Step:
+def _step(level: Sequence[_Point], threshold: float, lone_noise: float) -> AsvStep:
     """asv lists a rise that exceeds `error`, so whole levels are held to the rule of the edges."""
     typical, least = _typical(level), min(point.value for _, point in level)
     share = 1 - typical.low / (typical.high * (1 + threshold)) if 0 < typical.high < math.inf else 0
     error = typical.value * max(share, lone_noise if len(level) == 1 else 0)
-    return Step(level[0][0], level[-1][0] + 1, typical.value, least, error)
+    return AsvStep(level[0][0], level[-1][0] + 1, typical.value, least, error)

@@ -14,7 +14,7 @@ from torchleak.support.estimate import Estimate
 
 
 @dataclass(frozen=True)
-class Line:
+class GraphLine:
     """One benchmark on one machine, with one value for each parameter."""
 
     graph: Graph
@@ -41,7 +41,7 @@ class Line:
 
 def read_lines(
     results: str, benchmarks: Mapping[str, Any], graphs: GraphSet, revisions: Mapping[str, int]
-) -> dict[str, list[Line]]:
+) -> dict[str, list[GraphLine]]:
     """By benchmark, with those that have no point."""
     stats: dict[tuple[str, str], dict[int, list[Any]]] = defaultdict(dict)
     for result in iter_results(results):
@@ -61,7 +61,7 @@ def read_lines(
 
 def _lines_of(
     graph: Graph, benchmark: Mapping[str, Any], stats: Mapping[int, list[Any]]
-) -> Iterator[Line]:
+) -> Iterator[GraphLine]:
     rows = [(at, [row] if graph.scalar_series else row) for at, row, _ in graph.get_data()]
     for index, values in enumerate(itertools.product(*benchmark["params"])):
         points = {
@@ -69,7 +69,9 @@ def _lines_of(
             for at, row in rows
             if row[index] is not None
         }
-        yield Line(graph, index, dict(zip(benchmark["param_names"], values, strict=True)), points)
+        yield GraphLine(
+            graph, index, dict(zip(benchmark["param_names"], values, strict=True)), points
+        )
 
 
 def _estimate(value: float, stats: Mapping[str, float]) -> Estimate:

@@ -12,14 +12,14 @@ from asv.graph import Graph
 from asv.util import write_json
 
 from torchleak.asv_plugin.levels import steps_of
-from torchleak.asv_plugin.lines import Line
+from torchleak.asv_plugin.lines import GraphLine
 from torchleak.asv_plugin.suite import Benchmark
 from torchleak.measuring.request import Request
 from torchleak.support.estimate import LEAST_CHANGE
 from torchleak.targets.target import Variant
 
 
-def replace_steps(conf: Config, benchmark: Benchmark, lines: Sequence[Line]) -> None:
+def replace_steps(conf: Config, benchmark: Benchmark, lines: Sequence[GraphLine]) -> None:
     thresholds = conf.regressions_thresholds.items()
     for line in filter(lambda line: line.points, lines):
         set_for_it = (float(value) for names, value in thresholds if re.match(names, line.name))
@@ -29,10 +29,10 @@ def replace_steps(conf: Config, benchmark: Benchmark, lines: Sequence[Line]) -> 
         steps[:] = steps_of(line.points, threshold, benchmark.figure.fault)
 
 
-def telling_first(benchmark: Benchmark, lines: Sequence[Line]) -> list[Line]:
+def telling_first(benchmark: Benchmark, lines: Sequence[GraphLine]) -> list[GraphLine]:
     """Those that have points. The first is a case that shows its fault, if there is one."""
 
-    def rank(line: Line) -> tuple[object, ...]:
+    def rank(line: GraphLine) -> tuple[object, ...]:
         request, variant = _measured(benchmark, line)
         return (
             variant.role == "case",
@@ -46,7 +46,7 @@ def telling_first(benchmark: Benchmark, lines: Sequence[Line]) -> list[Line]:
     return sorted((line for line in lines if line.points), key=rank, reverse=True)
 
 
-def describe(benchmark: Benchmark, lines: Sequence[Line]) -> dict[str, Any]:
+def describe(benchmark: Benchmark, lines: Sequence[GraphLine]) -> dict[str, Any]:
     """What the pages' scripts read in a scenario's entry of index.json."""
     described = []
     for line in lines:
@@ -59,14 +59,14 @@ def describe(benchmark: Benchmark, lines: Sequence[Line]) -> dict[str, Any]:
     return {"scenario": benchmark.target.name, "figure": benchmark.figure.title, "lines": described}
 
 
-def write_summary(html: Path, line: Line) -> None:
+def write_summary(html: Path, line: GraphLine) -> None:
     """In place of asv's geometric mean of all lines, which one clean control makes zero."""
     values = {at: point.value for at, point in line.points.items()}
     points = [(at, values.get(at), line.interval(at)) for at in sorted(line.graph.data_points)]
     _write(html, Graph.get_file_path({"summary": ""}, line.graph.benchmark_name), points)
 
 
-def add_intervals(html: Path, lines: Sequence[Line]) -> None:
+def add_intervals(html: Path, lines: Sequence[GraphLine]) -> None:
     """As a third column of each graph's file, which asv's scripts do not read."""
     for graph, group in groupby(lines, key=lambda line: line.graph):
         own = list(group)
@@ -78,7 +78,9 @@ def add_intervals(html: Path, lines: Sequence[Line]) -> None:
             _write(html, graph.path, rows)
 
 
-def mend_list(html: Path, machine: Mapping[str, str], lines: Mapping[str, Sequence[Line]]) -> None:
+def mend_list(
+    html: Path, machine: Mapping[str, str], lines: Mapping[str, Sequence[GraphLine]]
+) -> None:
     """A machine's list keeps what was measured, with its latest value and that one's noise."""
     listed = {
         (name, line.index): line
@@ -92,13 +94,13 @@ def mend_list(html: Path, machine: Mapping[str, str], lines: Mapping[str, Sequen
     _write(html, path, [row | _latest(line) for row, line in found if line])
 
 
-def _latest(line: Line) -> dict[str, float]:
+def _latest(line: GraphLine) -> dict[str, float]:
     revision = max(line.points)
     low, high = line.interval(revision) or (0, 0)
     return {"last_value": line.points[revision].value, "last_err": (high - low) / 2}
 
 
-def _measured(benchmark: Benchmark, line: Line) -> tuple[Request, Variant]:
+def _measured(benchmark: Benchmark, line: GraphLine) -> tuple[Request, Variant]:
     request = benchmark.requests()[line.index]
     return request, benchmark.target.variants.get(request.variant or "", Variant())
 

@@ -14,7 +14,7 @@ from asv.publishing import OutputPublisher
 
 from torchleak.asv_plugin import overviews, suite
 from torchleak.asv_plugin.libraries import unpack_libraries
-from torchleak.asv_plugin.lines import Line, read_lines
+from torchleak.asv_plugin.lines import GraphLine, read_lines
 from torchleak.support.errors import Unavailable, UsageError
 from torchleak.support.progress import log
 
@@ -120,8 +120,8 @@ def _with_local_libraries(page: str, html: Path) -> str:
 
 
 def _keep_drawable(
-    benchmarks: dict[str, Any], lines: Mapping[str, list[Line]]
-) -> dict[str, list[Line]]:
+    benchmarks: dict[str, Any], lines: Mapping[str, list[GraphLine]]
+) -> dict[str, list[GraphLine]]:
     for name, benchmark in list(benchmarks.items()):
         if name != _inert(name):
             log.info(f"{name} is left off asv's pages, which would read its name as HTML.")

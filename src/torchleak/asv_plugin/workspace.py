@@ -17,7 +17,7 @@ from torchleak.asv_plugin.export import ENVIRONMENT, export_results
 from torchleak.asv_plugin.history import is_release, release_of, tag_of, timestamp
 from torchleak.records.hardware import read_description, write_description
 from torchleak.records.model import Entry
-from torchleak.records.own_results import OwnResult, Row, drop_own, keep_own, own_results
+from torchleak.records.own_results import AsvRow, OwnResult, drop_own, keep_own, own_results
 from torchleak.records.ownership import BENCHMARKS_FILE
 from torchleak.records.store import Store
 from torchleak.support.progress import log
@@ -112,7 +112,7 @@ class Workspace:
             empty.save(str(self.folder))
         content = json.loads(path.read_bytes())
         columns = content["result_columns"]
-        columns += [column for column in Row.__struct_fields__ if column not in columns]
+        columns += [column for column in AsvRow.__struct_fields__ if column not in columns]
         for own in found:
             fields = msgspec.to_builtins(own.benchmark) | msgspec.to_builtins(own.row)
             content["results"][own.benchmark.name] = [fields.get(column) for column in columns]

@@ -6,10 +6,10 @@ from functools import cached_property
 from typing import Literal
 
 from torchleak.bisection import pins
-from torchleak.bisection.axis import Setup
+from torchleak.bisection.axis import SharedSetup
 from torchleak.bisection.evidence import Evidence, Range
-from torchleak.bisection.gauge import Metric, Trial
-from torchleak.bisection.search import Search
+from torchleak.bisection.gauge import MeasuredRelease, Metric
+from torchleak.bisection.search import ReleaseSearch
 from torchleak.measuring.request import Request
 from torchleak.support.units import MIB
 
@@ -27,9 +27,9 @@ class Confirmation:
 
     older: str
     newer: str
-    setup: Setup | None
+    setup: SharedSetup | None
     """None if the two share no Python."""
-    trials: Mapping[str, Trial]
+    trials: Mapping[str, MeasuredRelease]
 
     @property
     def is_whole(self) -> bool:
@@ -37,10 +37,10 @@ class Confirmation:
 
 
 @dataclass(frozen=True)
-class Answer:
-    search: Search
+class BisectionAnswer:
+    search: ReleaseSearch
     request: Request
-    trials: Mapping[str, Trial]
+    trials: Mapping[str, MeasuredRelease]
     known: Sequence[str]
     """Every release that pip could choose, searched or not, oldest first."""
     metric: Metric

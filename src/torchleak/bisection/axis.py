@@ -14,7 +14,7 @@ Moves = Mapping[str, tuple[str, str]]
 
 
 @dataclass(frozen=True)
-class Candidate:
+class PreparedRelease:
     """One release, as a torch and a request to measure on it."""
 
     torch: Torch
@@ -30,7 +30,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Setup:
+class SharedSetup:
     """How alike the two sides of a boundary were made."""
 
     python: str | None = None
@@ -50,13 +50,17 @@ class Axis(Protocol):
 
     def installed(self) -> frozenset[str]: ...
 
-    def foreseen(self, release: str) -> Candidate | None:
+    def foreseen(self, release: str) -> PreparedRelease | None:
         """None where it takes an install to say what would be measured."""
 
-    def prepare(self, release: str, upcoming: Iterator[str]) -> AbstractContextManager[Candidate]:
+    def prepare(
+        self, release: str, upcoming: Iterator[str]
+    ) -> AbstractContextManager[PreparedRelease]:
         """Raises Unavailable. `upcoming` may be wanted next, the likeliest first."""
 
-    def pair(self, older: str, newer: str) -> tuple[Setup, Candidate, Candidate] | None:
+    def pair(
+        self, older: str, newer: str
+    ) -> tuple[SharedSetup, PreparedRelease, PreparedRelease] | None:
         """The two, with as little else between them as can be."""
 
 

@@ -2,8 +2,8 @@
 
 from contextlib import AbstractContextManager, ExitStack
 
-from torchleak.bisection.axis import Candidate
-from torchleak.bisection.gauge import Metric, Trial, extras_of
+from torchleak.bisection.axis import PreparedRelease
+from torchleak.bisection.gauge import MeasuredRelease, Metric, extras_of
 from torchleak.bisection.levels import Level
 from torchleak.history.fault import Reading
 from torchleak.measuring.measurer import Measurer
@@ -22,15 +22,17 @@ _SURE_RATIO = 1.5
 class PeakGauge:
     metric: Metric = "peak"
 
-    def is_stored(self, candidate: Candidate) -> bool:
+    def is_stored(self, candidate: PreparedRelease) -> bool:
         return False
 
-    def measure(self, candidate: Candidate) -> Trial:
+    def measure(self, candidate: PreparedRelease) -> MeasuredRelease:
         with candidate.measurer() as measurer:
             side = measurer, candidate.request
             return _trial(self.metric, side, measure_peak(*side))
 
-    def measure_both(self, one: Candidate, other: Candidate) -> tuple[Trial, Trial]:
+    def measure_both(
+        self, one: PreparedRelease, other: PreparedRelease
+    ) -> tuple[MeasuredRelease, MeasuredRelease]:
         return self.measure(one), self.measure(other)
 
 
@@ -46,10 +48,10 @@ class TimeGauge(AbstractContextManager["TimeGauge"]):
     def __exit__(self, *error: object) -> None:
         self._held.close()
 
-    def is_stored(self, candidate: Candidate) -> bool:
+    def is_stored(self, candidate: PreparedRelease) -> bool:
         return False
 
-    def measure(self, candidate: Candidate) -> Trial:
+    def measure(self, candidate: PreparedRelease) -> MeasuredRelease:
         with ExitStack() as held:
             side = held.enter_context(candidate.measurer()), candidate.request
             if self._reference:
@@ -61,7 +63,9 @@ class TimeGauge(AbstractContextManager["TimeGauge"]):
                 found = _unit(found.value)
             return _trial(self.metric, side, found)
 
-    def measure_both(self, one: Candidate, other: Candidate) -> tuple[Trial, Trial]:
+    def measure_both(
+        self, one: PreparedRelease, other: PreparedRelease
+    ) -> tuple[MeasuredRelease, MeasuredRelease]:
         with one.measurer() as first, other.measurer() as second:
             sides = [(first, one.request), (second, other.request)]
             timed = zip(sides, time_in_turns(sides), strict=True)
@@ -92,13 +96,13 @@ def _against(reference: Side, seconds: float, side: Side) -> Estimate | Unmeasur
     return min(takes, key=lambda take: abs(take.value - seconds))
 
 
-def _trial(metric: Metric, side: Side, found: Estimate | Unmeasured) -> Trial:
+def _trial(metric: Metric, side: Side, found: Estimate | Unmeasured) -> MeasuredRelease:
     if isinstance(found, Unmeasured):
         extras = extras_of(*side) if found.verdict == "error" else {}
-        return Trial(Reading(found.verdict, reason=found.reason), packages=extras)
+        return MeasuredRelease(Reading(found.verdict, reason=found.reason), packages=extras)
     stepping = find_stepping(side[0], at_timing_size(side[1]))  # known by now
     assert isinstance(stepping, Stepping)
-    return Trial(
+    return MeasuredRelease(
         Level("unaffected", metric=metric, figure=found),
         packages=extras_of(*side),
         device=stepping.device,

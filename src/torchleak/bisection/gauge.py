@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 
 import msgspec
 
-from torchleak.bisection.axis import Candidate, Moves
+from torchleak.bisection.axis import Moves, PreparedRelease
 from torchleak.history.fault import Reading, read
 from torchleak.measuring.archive import Archive
 from torchleak.measuring.measurer import Measurer
@@ -18,7 +18,7 @@ Metric = Literal["leak", "peak", "time"]
 
 
 @dataclass(frozen=True)
-class Trial:
+class MeasuredRelease:
     """One release's measurement."""
 
     reading: Reading
@@ -43,12 +43,14 @@ class Trial:
 class Gauge(Protocol):
     metric: Metric
 
-    def is_stored(self, candidate: Candidate) -> bool: ...
+    def is_stored(self, candidate: PreparedRelease) -> bool: ...
 
-    def measure(self, candidate: Candidate) -> Trial:
+    def measure(self, candidate: PreparedRelease) -> MeasuredRelease:
         """Raises Unavailable where the release cannot be had."""
 
-    def measure_both(self, one: Candidate, other: Candidate) -> tuple[Trial, Trial]: ...
+    def measure_both(
+        self, one: PreparedRelease, other: PreparedRelease
+    ) -> tuple[MeasuredRelease, MeasuredRelease]: ...
 
 
 class LeakGauge:
@@ -57,10 +59,10 @@ class LeakGauge:
     def __init__(self, archive: Archive, *, reuse: bool) -> None:
         self._archive, self._reuse = archive, reuse
 
-    def is_stored(self, candidate: Candidate) -> bool:
+    def is_stored(self, candidate: PreparedRelease) -> bool:
         return self._stored(candidate, {}) is not None
 
-    def measure(self, candidate: Candidate) -> Trial:
+    def measure(self, candidate: PreparedRelease) -> MeasuredRelease:
         request = candidate.request
         with candidate.measurer() as measurer:
             extras = extras_of(measurer, request)
@@ -74,19 +76,21 @@ class LeakGauge:
         self._archive.keep(record)
         return _trial(record, result, extras)
 
-    def measure_both(self, one: Candidate, other: Candidate) -> tuple[Trial, Trial]:
+    def measure_both(
+        self, one: PreparedRelease, other: PreparedRelease
+    ) -> tuple[MeasuredRelease, MeasuredRelease]:
         return self.measure(one), self.measure(other)
 
-    def _stored(self, candidate: Candidate, extras: Mapping[str, str]) -> Record | None:
+    def _stored(self, candidate: PreparedRelease, extras: Mapping[str, str]) -> Record | None:
         if not self._reuse or not isinstance(candidate.torch, str):
             return None
         departures = _departures(candidate)
         return self._archive.stored(candidate.request, candidate.torch, extras, **departures)
 
 
-def _trial(record: Record, result: Result, extras: Mapping[str, str]) -> Trial:
+def _trial(record: Record, result: Result, extras: Mapping[str, str]) -> MeasuredRelease:
     notes = tuple(record.details.get("device_notes", ()))
-    return Trial(read(record), result, extras, device=record.device, device_notes=notes)
+    return MeasuredRelease(read(record), result, extras, device=record.device, device_notes=notes)
 
 
 def extras_of(measurer: Measurer, request: Request) -> Mapping[str, str]:
@@ -94,6 +98,6 @@ def extras_of(measurer: Measurer, request: Request) -> Mapping[str, str]:
     return measurer.interpreter(request).extras if request.target.requirements else {}
 
 
-def _departures(candidate: Candidate) -> dict[str, str | None]:
+def _departures(candidate: PreparedRelease) -> dict[str, str | None]:
     repeat = "repeat" if candidate.is_repeat else None
     return {"python": candidate.python, "numpy": candidate.numpy, "repeat": repeat}

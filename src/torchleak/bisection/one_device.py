@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from torchleak.bisection.axis import Candidate
-from torchleak.bisection.gauge import Gauge, Trial
+from torchleak.bisection.axis import PreparedRelease
+from torchleak.bisection.gauge import Gauge, MeasuredRelease
 from torchleak.history.fault import Reading
 
 
@@ -21,17 +21,19 @@ class OneDeviceGauge:
         """Whether a release was cleared on the host before another was seen on a GPU."""
         return self._has_passed_the_host and self.device != "cpu"
 
-    def is_stored(self, candidate: Candidate) -> bool:
+    def is_stored(self, candidate: PreparedRelease) -> bool:
         return self._gauge.is_stored(candidate)
 
-    def measure(self, candidate: Candidate) -> Trial:
+    def measure(self, candidate: PreparedRelease) -> MeasuredRelease:
         return self._checked(self._gauge.measure(candidate))
 
-    def measure_both(self, one: Candidate, other: Candidate) -> tuple[Trial, Trial]:
+    def measure_both(
+        self, one: PreparedRelease, other: PreparedRelease
+    ) -> tuple[MeasuredRelease, MeasuredRelease]:
         first, second = self._gauge.measure_both(one, other)
         return self._checked(first), self._checked(second)
 
-    def _checked(self, trial: Trial) -> Trial:
+    def _checked(self, trial: MeasuredRelease) -> MeasuredRelease:
         if trial.device not in (None, "cpu"):
             self.device = str(trial.device)
         # A leak on the host may have ended the run before the program came to the GPU.

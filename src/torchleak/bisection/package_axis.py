@@ -10,7 +10,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from torchleak.bisection.axis import Candidate, Setup, within_ends
+from torchleak.bisection.axis import PreparedRelease, SharedSetup, within_ends
 from torchleak.environments import extras
 from torchleak.environments.companions import domain_libraries
 from torchleak.environments.interpreter import Interpreter
@@ -112,16 +112,18 @@ class PackageAxis:
     def installed(self) -> frozenset[str]:
         return frozenset()
 
-    def foreseen(self, release: str) -> Candidate | None:
+    def foreseen(self, release: str) -> PreparedRelease | None:
         return None
 
     @contextmanager
-    def prepare(self, release: str, upcoming: Iterator[str]) -> Iterator[Candidate]:
+    def prepare(self, release: str, upcoming: Iterator[str]) -> Iterator[PreparedRelease]:
         self._needs[release] = needs = self._resolve(release, {})
         self._held = {**needs, **self._held}
         yield self._candidate(release, needs)
 
-    def pair(self, older: str, newer: str) -> tuple[Setup, Candidate, Candidate] | None:
+    def pair(
+        self, older: str, newer: str
+    ) -> tuple[SharedSetup, PreparedRelease, PreparedRelease] | None:
         """A fault that came with a dependency is not to be blamed on the release."""
         needs = {release: self._needs[release] for release in (older, newer)}
         for release, other in ((older, newer), (newer, older)):
@@ -129,7 +131,7 @@ class PackageAxis:
                 with suppress(Unavailable):
                     needs[release] = self._resolve(release, {**needs[release], **needs[other]})
         one, two = (replace(self._candidate(*side), is_repeat=True) for side in needs.items())
-        return Setup(differing=_differing(*needs.values())), one, two
+        return SharedSetup(differing=_differing(*needs.values())), one, two
 
     @property
     def _usual(self) -> Packages:
@@ -148,14 +150,14 @@ class PackageAxis:
         needs = extras.resolve(self._bare, contents, self._requirements(release))
         return {name: found for name, found in needs.items() if name not in (self.package, "torch")}
 
-    def _candidate(self, release: str, needs: Packages) -> Candidate:
+    def _candidate(self, release: str, needs: Packages) -> PreparedRelease:
         own = self._contents.packages
         versions = {name: package.version for name, package in sorted(needs.items())}
         pins = [f"{n}=={v}" for n, v in versions.items() if n not in own or own[n].version != v]
         usual = self._usual
         moved = {name: (usual[name].version, versions[name]) for name in _differing(usual, needs)}
         request = _needing(self._request, [*self._requirements(release), *pins])
-        return Candidate(self._torch, request, moved=moved)
+        return PreparedRelease(self._torch, request, moved=moved)
 
 
 def _own_copy(package: str, target: Target) -> str | None:

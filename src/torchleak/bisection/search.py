@@ -22,7 +22,7 @@ _MOST_PROBES = 16
 
 
 @dataclass(frozen=True)
-class Search:
+class ReleaseSearch:
     releases: Sequence[str]
     """Oldest first. When both `good` and `bad` are given, they are its ends."""
     good: str | None = None

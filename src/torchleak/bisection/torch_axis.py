@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 
-from torchleak.bisection.axis import Candidate, Setup, within_ends
+from torchleak.bisection.axis import PreparedRelease, SharedSetup, within_ends
 from torchleak.environments.cache import common_setup, installed_versions, use_environment
 from torchleak.environments.prefetching import Prefetcher
 from torchleak.environments.versions import released_versions
@@ -54,11 +54,13 @@ class TorchAxis(AbstractContextManager["TorchAxis"]):
     def installed(self) -> frozenset[str]:
         return frozenset(installed_versions(self._request.device))
 
-    def foreseen(self, release: str) -> Candidate | None:
-        return None if self._request.target.requirements else Candidate(release, self._request)
+    def foreseen(self, release: str) -> PreparedRelease | None:
+        return (
+            None if self._request.target.requirements else PreparedRelease(release, self._request)
+        )
 
     @contextmanager
-    def prepare(self, release: str, upcoming: Iterator[str]) -> Iterator[Candidate]:
+    def prepare(self, release: str, upcoming: Iterator[str]) -> Iterator[PreparedRelease]:
         """The next install starts only when this release's own is over."""
         request = self._request
         if reason := why_unsupported(request, release):
@@ -68,11 +70,13 @@ class TorchAxis(AbstractContextManager["TorchAxis"]):
         with use_environment(release, request.device, requirements=request.target.requirements):
             if guess := next(upcoming, None):
                 self._prefetcher.fetch(guess)
-            yield Candidate(release, request)
+            yield PreparedRelease(release, request)
 
-    def pair(self, older: str, newer: str) -> tuple[Setup, Candidate, Candidate] | None:
+    def pair(
+        self, older: str, newer: str
+    ) -> tuple[SharedSetup, PreparedRelease, PreparedRelease] | None:
         self._prefetcher.close()
         if not (setup := common_setup(older, newer)):
             return None
-        one, other = (Candidate(release, self._request, *setup) for release in (older, newer))
-        return Setup(*setup), one, other
+        one, other = (PreparedRelease(release, self._request, *setup) for release in (older, newer))
+        return SharedSetup(*setup), one, other

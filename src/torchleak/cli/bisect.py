@@ -6,14 +6,14 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, get_args
 
-from torchleak.bisection.answer import Answer
+from torchleak.bisection.answer import BisectionAnswer
 from torchleak.bisection.axis import Axis
 from torchleak.bisection.cost_gauges import PeakGauge, TimeGauge
 from torchleak.bisection.driver import Bisection
-from torchleak.bisection.gauge import Gauge, LeakGauge, Metric, Trial
+from torchleak.bisection.gauge import Gauge, LeakGauge, MeasuredRelease, Metric
 from torchleak.bisection.one_device import OneDeviceGauge
 from torchleak.bisection.package_axis import open_package_axis, parse_package
-from torchleak.bisection.search import Search
+from torchleak.bisection.search import ReleaseSearch
 from torchleak.bisection.torch_axis import (
     OLDEST_BY_DEFAULT,
     TorchAxis,
@@ -93,8 +93,8 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _bisect(options: argparse.Namespace, request: Request) -> Answer:
-    def on_trial(release: str, trial: Trial) -> None:
+def _bisect(options: argparse.Namespace, request: Request) -> BisectionAnswer:
+    def on_trial(release: str, trial: MeasuredRelease) -> None:
         notify(progress(release, trial))
 
     target = request.target
@@ -114,7 +114,7 @@ def _bisect(options: argparse.Namespace, request: Request) -> Answer:
     return answer
 
 
-def _notes_on_device(answer: Answer) -> list[str]:
+def _notes_on_device(answer: BisectionAnswer) -> list[str]:
     trials = (t for t in answer.trials.values() if t.device == answer.request.device)
     return next((list(trial.device_notes) for trial in trials if trial.device_notes), [])
 
@@ -131,7 +131,7 @@ def _open_gauge(options: argparse.Namespace, request: Request, held: ExitStack) 
 
 def _open_axis(
     options: argparse.Namespace, request: Request, held: ExitStack
-) -> tuple[Axis, Search]:
+) -> tuple[Axis, ReleaseSearch]:
     ends = options.good, options.bad
     wanted = parse_package("torch" if options.package is None else options.package)
     if wanted.name != "torch":
@@ -139,7 +139,9 @@ def _open_axis(
             raise UsageError("--torch and --python both name the torch to hold; choose one")
         axis = held.enter_context(open_package_axis(wanted, read_torch(options), request))
         good, bad = (None if text is None else axis.release_named(text) for text in ends)
-        return axis, Search(axis.releases_to_search(good, bad), good, bad, options.every, True)
+        return axis, ReleaseSearch(
+            axis.releases_to_search(good, bad), good, bad, options.every, True
+        )
     if options.python is not None:
         raise UsageError("--python has one torch; add --package NAME to search another's releases")
     if wanted.specifier:
@@ -147,7 +149,7 @@ def _open_axis(
     good, bad = (None if text is None else _torch_release(text) for text in ends)
     chosen = None if options.torch is None else parse_spec(options.torch)
     releases = releases_to_search(chosen, good, bad)
-    return held.enter_context(TorchAxis(request, releases)), Search(
+    return held.enter_context(TorchAxis(request, releases)), ReleaseSearch(
         releases, good, bad, options.every
     )
 

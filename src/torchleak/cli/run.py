@@ -30,7 +30,7 @@ from torchleak.sweep.plan import (
     plan_releases,
     shard_of,
 )
-from torchleak.sweep.runner import Order, sweep
+from torchleak.sweep.runner import SweepOptions, sweep
 from torchleak.sweep.slurm.settings import parse_setting
 from torchleak.targets.target import DEVICES
 from torchleak.verdict.judge import Limits
@@ -106,7 +106,9 @@ def run(options: argparse.Namespace) -> int:
     site = None if options.no_publish else options.html
     _refuse_foreign_folders(archive, site)
     budget = _BRIEF_TIMING_SECONDS if scope.is_first_look else Limits.budget
-    order = Order(scope, default_anchor(releases), options.timing_budget or budget, options.jobs)
+    order = SweepOptions(
+        scope, default_anchor(releases), options.timing_budget or budget, options.jobs
+    )
     execute = _on_slurm if options.executor == "slurm" else _locally
     plans = execute(archive, shard_of(releases, *options.shard), order, options)
     if plans and all((plan.failure or plan.unfinished) and not _has_any(plan) for plan in plans):
@@ -127,7 +129,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _locally(
-    archive: Archive, releases: list[str], order: Order, options: argparse.Namespace
+    archive: Archive, releases: list[str], order: SweepOptions, options: argparse.Namespace
 ) -> list[Plan]:
     plans = plan_releases(archive, releases, order.scope)
     notify(outlook(plans, archive.machine))
@@ -137,16 +139,16 @@ def _locally(
 
 
 def _on_slurm(
-    archive: Archive, releases: list[str], order: Order, options: argparse.Namespace
+    archive: Archive, releases: list[str], order: SweepOptions, options: argparse.Namespace
 ) -> list[Plan]:
     from torchleak.sweep.slurm.controller import sweep_on_slurm
-    from torchleak.sweep.slurm.machines import Machines
+    from torchleak.sweep.slurm.machines import NodeMachines
 
     # A lost connection is no reason to cancel the jobs: the same command takes them up again.
     if signal.getsignal(signal.SIGHUP) is signal.default_int_handler:
         signal.signal(signal.SIGHUP, signal.SIG_DFL)
     warn_of_unusual_conditions()
-    machines = Machines(archive, is_chosen=bool(chosen_name(options.machine)))
+    machines = NodeMachines(archive, is_chosen=bool(chosen_name(options.machine)))
     settings = dict(options.slurm)
     return sweep_on_slurm(machines, releases, order, settings, lambda step: notify(progress(step)))
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from torchleak.history.fault import are_comparable, is_fault, is_milder, is_same_fault
 from torchleak.history.machine import Machine
-from torchleak.history.series import Series
+from torchleak.history.series import ReleaseSeries
 from torchleak.history.timings import CostChange, cost_changes
 from torchleak.records.model import Record
 
@@ -14,7 +14,7 @@ Kind = Literal["began", "worsened", "ceased", "eased", "persists", "sound", "not
 
 @dataclass(frozen=True)
 class Change:
-    series: Series
+    series: ReleaseSeries
     before: Record | None
     after: Record | None
 

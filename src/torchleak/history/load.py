@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchleak.history.machine import Machine
-from torchleak.history.series import Series
+from torchleak.history.series import ReleaseSeries
 from torchleak.history.timings import comparable, is_current
 from torchleak.records.hardware import read_description
 from torchleak.records.machine import machine_name
@@ -119,7 +119,7 @@ def _has_its_size(entry: Entry, target: Target) -> bool:
 
 def _arrange(
     entries: list[Entry], targets: Mapping[str, Target]
-) -> tuple[list[Series], list[Timing]]:
+) -> tuple[list[ReleaseSeries], list[Timing]]:
     entries = sorted(entries, key=lambda entry: version_key(entry.torch or ""))
     known = {release.version for release in all_releases()} | {e.torch or "" for e in entries}
     positions = {release: n for n, release in enumerate(sorted(known, key=version_key))}
@@ -135,7 +135,7 @@ def _arrange(
     used = {device for _, _, device in grouped}
     used |= {device for name, _, device in timed if name in targets and _has_cost(targets[name])}
     series = [
-        Series(target, variant, device, grouped[key], positions, timed[key])
+        ReleaseSeries(target, variant, device, grouped[key], positions, timed[key])
         for device in DEVICES
         if device in used
         for target in targets.values()

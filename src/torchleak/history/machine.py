@@ -8,7 +8,7 @@ from typing import Any, Literal
 from torchleak.history.claims import Claim
 from torchleak.history.fault import gravity, is_fault, is_milder
 from torchleak.history.regressions import Cost, has_risen
-from torchleak.history.series import Series
+from torchleak.history.series import ReleaseSeries
 from torchleak.records.model import Record, Timing
 from torchleak.releases.table import version_key
 from torchleak.targets.target import DEVICES, Target
@@ -16,10 +16,10 @@ from torchleak.targets.target import DEVICES, Target
 
 @dataclass(frozen=True)
 class KnownFault:
-    series: Series
+    series: ReleaseSeries
     record: Record
     nearest_without: Sequence[Record]
-    workarounds: Sequence[tuple[Series, Record | None]]
+    workarounds: Sequence[tuple[ReleaseSeries, Record | None]]
     """With their own verdicts on the same release: a workaround can fail too."""
     control_has_it: bool
     """Then the scenario's mechanism does not explain it."""
@@ -29,10 +29,10 @@ class KnownFault:
 class KnownRegression:
     """As a KnownFault, for a raised time or peak."""
 
-    series: Series
+    series: ReleaseSeries
     cost: Cost
     nearest_without: Sequence[Cost]
-    workarounds: Sequence[tuple[Series, Cost | None]]
+    workarounds: Sequence[tuple[ReleaseSeries, Cost | None]]
     control_has_it: bool
 
 
@@ -44,7 +44,7 @@ class KnownClaim:
     standing: Literal["claimed", "undated", "other_releases", "absent_here"]
     """Where the report's own range does not settle it: `absent_here` if this release was measured
     without the fault that others show, or else `undated`."""
-    measured: Sequence[Series]
+    measured: Sequence[ReleaseSeries]
     """Its cases that are known on this release, on the devices where the fault applies."""
 
 
@@ -53,7 +53,7 @@ class Machine:
     name: str
     is_yours: bool
     hardware: Mapping[str, Any]
-    series: Sequence[Series]
+    series: Sequence[ReleaseSeries]
     """Every variant of the catalogue on each device that was used, measured or not."""
     timings: Sequence[Timing]
     """Oldest release first."""
@@ -76,7 +76,7 @@ class Machine:
         applicable = filter(target.role_on, self.devices)
         return sorted(applicable, key=lambda device: target.role_on(device) != "home")
 
-    def variants(self, target: Target, device: str) -> list[Series]:
+    def variants(self, target: Target, device: str) -> list[ReleaseSeries]:
         return [s for s in self.series if s.target is target and s.device == device]
 
     def timings_of(self, target: Target, device: str | None = None) -> list[Timing]:
@@ -92,7 +92,7 @@ class Machine:
         measured = (s.conclusive or s.costs for s in self.variants(target, claim.device))
         return claim.is_about_a_gpu and not any(measured)
 
-    def cases_at_home(self, target: Target) -> list[Series]:
+    def cases_at_home(self, target: Target) -> list[ReleaseSeries]:
         return [s for s in self.series if s.target is target and s.role == "case" and s.is_at_home]
 
     def claims(self, targets: Sequence[Target], release: str) -> list[KnownClaim]:
@@ -124,20 +124,20 @@ class Machine:
         ]
         return sorted(found, key=lambda known: -known.cost.ratio)
 
-    def without_verdict(self, release: str) -> dict[str, list[Series]]:
+    def without_verdict(self, release: str) -> dict[str, list[ReleaseSeries]]:
         """The cases of which nothing is known on this release, by the reason."""
-        reasons: dict[str, list[Series]] = {}
+        reasons: dict[str, list[ReleaseSeries]] = {}
         for series in self.series:
             if series.role == "case" and not series.is_known_on(release):
                 reasons.setdefault(series.standing_on(release), []).append(series)
         return reasons
 
-    def _beside(self, case: Series, role: str) -> list[Series]:
+    def _beside(self, case: ReleaseSeries, role: str) -> list[ReleaseSeries]:
         """Its own controls, or its own workarounds."""
         others = self.variants(case.target, case.device) if case.role == "case" else []
         return [other for other in others if other.role == role and case.variant in other.cases]
 
-    def _known_fault(self, series: Series, record: Record) -> KnownFault:
+    def _known_fault(self, series: ReleaseSeries, record: Record) -> KnownFault:
         release = record.torch or ""
         controls = filter(None, (s.records.get(release) for s in self._beside(series, "control")))
         return KnownFault(
@@ -148,8 +148,8 @@ class Machine:
             any(is_fault(found) and not is_milder(found, record) for found in controls),
         )
 
-    def _known_regression(self, series: Series, cost: Cost) -> KnownRegression:
-        def rose_nearly_as_much(control: Series) -> bool:
+    def _known_regression(self, series: ReleaseSeries, cost: Cost) -> KnownRegression:
+        def rose_nearly_as_much(control: ReleaseSeries) -> bool:
             now = control.costs.get(cost.release)
             then = control.costs.get(cost.baseline.release) if cost.baseline else None
             return bool(now and then and has_risen(now.estimate, then.estimate, cost.ratio**0.75))

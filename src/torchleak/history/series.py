@@ -24,7 +24,7 @@ class Episode:
 
 
 @dataclass(frozen=True, eq=False)
-class Series:
+class ReleaseSeries:
     target: Target
     variant: str | None
     device: str

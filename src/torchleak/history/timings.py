@@ -20,7 +20,7 @@ Place = tuple[str, str | None, str, str | None]
 
 
 @dataclass(frozen=True)
-class Scale:
+class TimeScale:
     """A series' times are ratios to `anchor`, multiplied by the `seconds` that it first took."""
 
     anchor: str
@@ -39,9 +39,9 @@ class CostChange:
 
     @property
     def kind(self) -> Literal["worse", "better", "within_noise"]:
-        if self.new.is_worse_than(self.old, self.margin):
+        if self.new.is_worse_than(self.old, gap=self.margin):
             return "worse"
-        return "better" if self.old.is_worse_than(self.new, self.margin) else "within_noise"
+        return "better" if self.old.is_worse_than(self.new, gap=self.margin) else "within_noise"
 
     @property
     def ratio(self) -> float | None:
@@ -85,10 +85,10 @@ def comparable(entries: Iterable[Entry], targets: Mapping[str, Target]) -> list[
     return chosen
 
 
-def scale_of(series: Iterable[Timing]) -> Scale | None:
+def scale_of(series: Iterable[Timing]) -> TimeScale | None:
     """The anchor that the most releases were timed against; of equals, the latest."""
     timings = sorted(series, key=lambda timing: timing.date)
-    scales = [(t, Scale(t.anchor, t.anchor_seconds)) for t in timings if t.anchor and t.time]
+    scales = [(t, TimeScale(t.anchor, t.anchor_seconds)) for t in timings if t.anchor and t.time]
     releases = Counter(anchor for anchor, _ in {(t.anchor, t.torch) for t, _ in scales})
     latest_first = [scale.anchor for _, scale in reversed(scales)]
     anchor = max(latest_first, key=releases.__getitem__, default=None)
@@ -137,7 +137,7 @@ def _changes(before: Timing, after: Timing, series: Sequence[Timing]) -> Iterato
         yield CostChange("peak", before, after, old, new)
 
 
-def _rescaled(timing: Timing, scale: Scale | None) -> Timing:
+def _rescaled(timing: Timing, scale: TimeScale | None) -> Timing:
     """Shards that were merged each began a scale of their own."""
     if not scale or not timing.time or timing.anchor_seconds == scale.seconds:
         return timing

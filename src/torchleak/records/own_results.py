@@ -17,7 +17,7 @@ Numbers = list[bool | int | float | None] | None
 """One for each set of parameters. NaN was skipped, and None failed."""
 
 
-class Description(msgspec.Struct, omit_defaults=True):
+class AsvDescription(msgspec.Struct, omit_defaults=True):
     """An entry of asv's benchmarks.json."""
 
     name: str
@@ -30,7 +30,7 @@ class Description(msgspec.Struct, omit_defaults=True):
     pretty_name: str | None = None
 
 
-class Row(msgspec.Struct, omit_defaults=True):
+class AsvRow(msgspec.Struct, omit_defaults=True):
     """The columns of asv's result files."""
 
     started_at: int
@@ -46,8 +46,8 @@ class Row(msgspec.Struct, omit_defaults=True):
 
 
 class OwnResult(msgspec.Struct):
-    benchmark: Description
-    row: Row
+    benchmark: AsvDescription
+    row: AsvRow
 
 
 def own_results(results: Path) -> Iterator[tuple[str, str, list[OwnResult]]]:

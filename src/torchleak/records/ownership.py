@@ -24,7 +24,7 @@ _OUR_BENCHMARK = re.compile(rb"\.track_leaked_bytes_per_step|import_torch\.time_
 _READ_AT_MOST = 1 << 20
 
 
-class _Stamp(msgspec.Struct):
+class _RecordHeader(msgspec.Struct):
     format: int
     kind: Literal["verdict", "timing"]
 
@@ -34,13 +34,13 @@ def record_files(folder: Path, release: str | None = None) -> list[Path]:
     if not is_machine(folder):
         return []
     named = (path for path in _named_for_releases(folder) if release in (None, path.stem))
-    return [path for path in named if _is_stamped(path) or _is_wreck(path)]
+    return [path for path in named if _holds_records(path) or _is_damaged_record_file(path)]
 
 
 def is_machine(folder: Path) -> bool:
     """It holds a record, or else only what lies around records, as after a run stopped early."""
     names = [path.name for path in _children(folder)]
-    return any(map(_is_stamped, _named_for_releases(folder))) or (
+    return any(map(_holds_records, _named_for_releases(folder))) or (
         any(map(_ONLY_OURS.fullmatch, names)) and all(map(_USUAL.fullmatch, names))
     )
 
@@ -76,7 +76,7 @@ def refuse_foreign_machine(folder: Path) -> None:
         raise ForeignResults(folder)
     for path in _children(folder):
         is_in_the_way = path.suffix == ".jsonl" and _OFFICIAL.fullmatch(path.stem)
-        if is_in_the_way and not _is_stamped(path) and not _is_wreck(path):
+        if is_in_the_way and not _holds_records(path) and not _is_damaged_record_file(path):
             raise ForeignResults(path)
 
 
@@ -93,11 +93,11 @@ def _named_for_releases(folder: Path) -> list[Path]:
     return [p for p in _children(folder) if p.suffix == ".jsonl" and RELEASE.fullmatch(p.stem)]
 
 
-def _is_stamped(path: Path) -> bool:
-    return any(_decodes(line, _Stamp) for line in _head(path).splitlines())
+def _holds_records(path: Path) -> bool:
+    return any(_decodes(line, _RecordHeader) for line in _head(path).splitlines())
 
 
-def _is_wreck(path: Path) -> bool:
+def _is_damaged_record_file(path: Path) -> bool:
     is_ours_by_name = _OFFICIAL.fullmatch(path.stem) and os.path.isfile(path)
     return bool(is_ours_by_name) and not any(map(is_whole_json, _head(path).splitlines()))
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from rich.text import Text
 
-from torchleak.bisection.answer import Answer
+from torchleak.bisection.answer import BisectionAnswer
 from torchleak.bisection.evidence import Evidence, Range, minor
-from torchleak.bisection.gauge import Trial
+from torchleak.bisection.gauge import MeasuredRelease
 from torchleak.bisection.levels import figures
 from torchleak.report import bisection_text as words
 from torchleak.report.bisection_costs import peak_change
@@ -42,13 +42,13 @@ _RANGE_KEYS = (
 )
 
 
-def progress(release: str, trial: Trial) -> str:
+def progress(release: str, trial: MeasuredRelease) -> str:
     reading = trial.reading
     reason = "" if reading.is_conclusive else " - " + reading.reason.partition("\n")[0]
     return f"  {release}: {words.verdict_of(trial)}{reason}" + " (stored)" * trial.is_reused
 
 
-def answer_lines(answer: Answer, by_peak: Sequence[str], width: int) -> Lines:
+def answer_lines(answer: BisectionAnswer, by_peak: Sequence[str], width: int) -> Lines:
     """`by_peak` is the command for the same search by peak."""
     yield line(f"{words.subject(answer)}, {answer.package} {words.searched(answer)}")
     yield line()
@@ -108,7 +108,7 @@ def _mark(evidence: Evidence, release: str) -> str:
     return {"affected": "X", "unaffected": "O", "unknown": "?"}[state]
 
 
-def as_json(answer: Answer, by_peak: Sequence[str], mask: Mask) -> dict[str, Any]:
+def as_json(answer: BisectionAnswer, by_peak: Sequence[str], mask: Mask) -> dict[str, Any]:
     evidence, request, trials = answer.evidence, answer.request, answer.trials
     ranges = [_range_json(answer, span) for span in evidence.ranges()]
     states = {release: evidence.state(release) for release in evidence.untried()}
@@ -166,7 +166,7 @@ def as_json(answer: Answer, by_peak: Sequence[str], mask: Mask) -> dict[str, Any
     }
 
 
-def _range_json(answer: Answer, span: Range) -> dict[str, Any]:
+def _range_json(answer: BisectionAnswer, span: Range) -> dict[str, Any]:
     fields: dict[str, Any] = dict.fromkeys(_RANGE_KEYS)
     for name, older, newer in (
         ("introduced", span.before, answer.introduced(span)),

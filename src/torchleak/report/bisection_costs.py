@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from torchleak.bisection.answer import Answer
+from torchleak.bisection.answer import BisectionAnswer
 from torchleak.bisection.levels import Level, figures
 from torchleak.support.units import format_bytes
 
@@ -19,7 +19,7 @@ def level_of(level: Level) -> str:
     return amount(level.metric, level.figure.value) + unsteady
 
 
-def no_change(answer: Answer) -> str:
+def no_change(answer: BisectionAnswer) -> str:
     found = figures(answer.evidence.readings)
     values = sorted(found[release].value for release in answer.evidence.conclusive)
     low, high = (amount(answer.metric, value) for value in (values[0], values[-1]))
@@ -29,20 +29,20 @@ def no_change(answer: Answer) -> str:
     return f"Result: no change in {answer.metric} ({spread}, on {len(values)} releases)"
 
 
-def excess(answer: Answer) -> str:
+def excess(answer: BisectionAnswer) -> str:
     values = [figure.value for figure in figures(answer.evidence.readings).values()]
     worst, best = (amount(answer.metric, pick(values)) for pick in (max, min))
     return f"{answer.metric} up to {worst}, against {best} at best"
 
 
-def notes_on_jumps(answer: Answer) -> Iterator[str]:
+def notes_on_jumps(answer: BisectionAnswer) -> Iterator[str]:
     found = figures(answer.evidence.readings)
     for older, newer in answer.evidence.jumps():
         before, after = (amount(answer.metric, found[r].value) for r in (older, newer))
         yield f"Most of the change lies between {older} ({before}) and {newer} ({after})."
 
 
-def peak_change(answer: Answer) -> str | None:
+def peak_change(answer: BisectionAnswer) -> str | None:
     """Ends where the command that follows it up belongs."""
     if not (extremes := answer.peak_change):
         return None

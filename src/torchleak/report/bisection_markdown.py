@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 
-from torchleak.bisection.answer import Answer
+from torchleak.bisection.answer import BisectionAnswer
 from torchleak.records.machine import operating_system
 from torchleak.records.privacy import scrubbed
 from torchleak.report import bisection_text as words
@@ -20,12 +20,14 @@ _AFFECTED = {"affected": "**yes**", "unaffected": "no"}
 _LONGEST_SOURCE = 30_000
 
 
-def as_markdown(answer: Answer, command: Sequence[str], by_peak: Sequence[str], mask: Mask) -> str:
+def as_markdown(
+    answer: BisectionAnswer, command: Sequence[str], by_peak: Sequence[str], mask: Mask
+) -> str:
     return printable("\n\n".join(filter(None, _blocks(answer, command, by_peak, mask)))) + "\n"
 
 
 def _blocks(
-    answer: Answer, command: Sequence[str], by_peak: Sequence[str], mask: Mask
+    answer: BisectionAnswer, command: Sequence[str], by_peak: Sequence[str], mask: Mask
 ) -> Iterator[str]:
     target = answer.request.target
     subject = mask.identifier(words.subject(answer))
@@ -55,7 +57,7 @@ def _blocks(
         yield _code(note)
 
 
-def _table(answer: Answer) -> Iterator[str]:
+def _table(answer: BisectionAnswer) -> Iterator[str]:
     """A column that would be empty is left out."""
     disputed = {release for c in answer.confirmations for release in answer.dissenters(c)}
     rows = [

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from torchleak.bisection.answer import Answer, Confirmation
+from torchleak.bisection.answer import BisectionAnswer, Confirmation
 from torchleak.bisection.evidence import Range
-from torchleak.bisection.gauge import Trial
+from torchleak.bisection.gauge import MeasuredRelease
 from torchleak.bisection.levels import Level
 from torchleak.history.fault import Fault
 from torchleak.releases.table import release_date
@@ -16,16 +16,16 @@ Fact = tuple[str, str]
 """A label and its text."""
 
 
-def compare_link(answer: Answer, older: str, newer: str) -> str | None:
+def compare_link(answer: BisectionAnswer, older: str, newer: str) -> str | None:
     link = f"https://github.com/pytorch/pytorch/compare/v{older}...v{newer}"
     return link if answer.package == "torch" else None
 
 
-def date_of(answer: Answer, release: str) -> str | None:
+def date_of(answer: BisectionAnswer, release: str) -> str | None:
     return release_date(release) if answer.package == "torch" else None
 
 
-def subject(answer: Answer) -> str:
+def subject(answer: BisectionAnswer) -> str:
     """Holds the target's name, so this one is the user's text."""
     request = answer.request
     variant = f" [{request.variant}]" if request.variant else ""
@@ -33,7 +33,7 @@ def subject(answer: Answer) -> str:
     return f"{request.target.name}{variant} on {request.device}{torch}"
 
 
-def pin_command(answer: Answer) -> str:
+def pin_command(answer: BisectionAnswer) -> str:
     return f'pip install "{answer.package}{answer.pin}"'
 
 
@@ -41,11 +41,11 @@ def stretch(first: str, last: str) -> str:
     return first if first == last else f"{first} to {last}"
 
 
-def searched(answer: Answer) -> str:
+def searched(answer: BisectionAnswer) -> str:
     return stretch(answer.search.releases[0], answer.search.releases[-1])
 
 
-def verdict_of(trial: Trial) -> str:
+def verdict_of(trial: MeasuredRelease) -> str:
     if isinstance(trial.reading, Level):
         return costs.level_of(trial.reading)
     return f"{trial.reading.verdict} {figure(trial.record) if trial.record else ''}".strip()
@@ -59,7 +59,7 @@ def describe(fault: Fault) -> str:
     return f"{fault.verdict}, up to {format_bytes(fault.size)} a step in {fault.counter}"
 
 
-def headline(answer: Answer) -> str:
+def headline(answer: BisectionAnswer) -> str:
     evidence = answer.evidence
     if answer.outcome == "nothing_ran":
         return "No answer: the target gave no verdict on any release that was tried"
@@ -76,18 +76,18 @@ def headline(answer: Answer) -> str:
     return f"Affected: {ranges} ({what}){doubt}"
 
 
-def facts(answer: Answer) -> list[list[Fact]]:
+def facts(answer: BisectionAnswer) -> list[list[Fact]]:
     """One group for each affected range, the newest first."""
     if answer.contradicted:
         return []
     return [list(_range_facts(answer, span)) for span in reversed(answer.evidence.ranges())]
 
 
-def notes(answer: Answer) -> list[str]:
+def notes(answer: BisectionAnswer) -> list[str]:
     return [*_notes_on_search(answer), *_notes_on_packages(answer)]
 
 
-def _notes_on_search(answer: Answer) -> Iterator[str]:
+def _notes_on_search(answer: BisectionAnswer) -> Iterator[str]:
     evidence, search = answer.evidence, answer.search
     if answer.outcome == "nothing_ran":
         if search.is_hopeless(evidence.readings):
@@ -131,7 +131,7 @@ def _notes_on_search(answer: Answer) -> Iterator[str]:
         yield "The pin also excludes unsearched releases that adjoin the affected ones, to be safe."
 
 
-def _notes_on_ends(answer: Answer) -> Iterator[str]:
+def _notes_on_ends(answer: BisectionAnswer) -> Iterator[str]:
     evidence, good, bad = answer.evidence, answer.search.good, answer.search.bad
     for option, release in (("--good", good), ("--bad", bad)):
         if release in evidence.skipped:
@@ -144,7 +144,7 @@ def _notes_on_ends(answer: Answer) -> Iterator[str]:
         yield f"--bad {bad} has a milder fault than the one that the search met and followed."
 
 
-def _notes_on_packages(answer: Answer) -> Iterator[str]:
+def _notes_on_packages(answer: BisectionAnswer) -> Iterator[str]:
     moves: dict[tuple[str, str, str], list[str]] = {}
     installs: dict[str, dict[str, list[str]]] = {}
     for release, trial in answer.trials.items():
@@ -164,7 +164,7 @@ def _notes_on_packages(answer: Answer) -> Iterator[str]:
         yield f"{name} had to move from {usual} to {taken} for {', '.join(releases)}."
 
 
-def _contradiction(answer: Answer, release: str) -> str:
+def _contradiction(answer: BisectionAnswer, release: str) -> str:
     verdict = verdict_of(answer.trials[release])
     if answer.metric != "leak" and (good := answer.search.good) and len(answer.contradicted) == 1:
         before = f"--good {good} ({verdict_of(answer.trials[good])})"
@@ -174,7 +174,7 @@ def _contradiction(answer: Answer, release: str) -> str:
     return f"--good {release} is affected ({verdict})"
 
 
-def _range_facts(answer: Answer, span: Range) -> Iterator[Fact]:
+def _range_facts(answer: BisectionAnswer, span: Range) -> Iterator[Fact]:
     if span.before:
         yield from _boundary_facts(answer, "First bad", span.before, span.first)
     else:
@@ -199,7 +199,7 @@ def _range_facts(answer: Answer, span: Range) -> Iterator[Fact]:
             yield label, release or "none found"
 
 
-def _boundary_facts(answer: Answer, label: str, older: str, newer: str) -> Iterator[Fact]:
+def _boundary_facts(answer: BisectionAnswer, label: str, older: str, newer: str) -> Iterator[Fact]:
     second = next((c for c in answer.confirmations if (c.older, c.newer) == (older, newer)), None)
     places = answer.up_to(older, newer)
     if second and answer.dissenters(second):
@@ -214,7 +214,7 @@ def _boundary_facts(answer: Answer, label: str, older: str, newer: str) -> Itera
         yield "", link
 
 
-def _second_opinion(answer: Answer, confirmation: Confirmation) -> str:
+def _second_opinion(answer: BisectionAnswer, confirmation: Confirmation) -> str:
     if not (setup := confirmation.setup):
         return f"not confirmed: it shares no installed Python with {confirmation.older}"
     if setup.python:
@@ -232,7 +232,7 @@ def _second_opinion(answer: Answer, confirmation: Confirmation) -> str:
     return f"with {alike}, {seen}: suspect {suspects} or an unsteady workload{retry}"
 
 
-def _dated(answer: Answer, release: str) -> str:
+def _dated(answer: BisectionAnswer, release: str) -> str:
     date = date_of(answer, release)
     return f"{release} ({date})" if date else release
 

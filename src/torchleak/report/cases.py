@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torchleak.history.fault import is_fault
 from torchleak.history.machine import KnownClaim, KnownFault, KnownRegression, Machine
 from torchleak.history.regressions import Regression
-from torchleak.history.series import Episode, Series
+from torchleak.history.series import Episode, ReleaseSeries
 from torchleak.records.model import Record
 from torchleak.report import regressions, wording
 from torchleak.report.finding import figure
@@ -25,7 +25,7 @@ class Outcome:
 class Spell:
     """Releases in a row that have the fault."""
 
-    series: Series
+    series: ReleaseSeries
     outcome: Outcome
     span: str
     introduced: str
@@ -37,14 +37,14 @@ class Spell:
 class Known:
     """A fault of one release."""
 
-    series: Series
+    series: ReleaseSeries
     outcome: Outcome
     caveats: Sequence[str]
     nearest_without: str
-    workarounds: Sequence[tuple[Series, str]]
+    workarounds: Sequence[tuple[ReleaseSeries, str]]
 
 
-def outcome_on(series: Series, release: str) -> Outcome:
+def outcome_on(series: ReleaseSeries, release: str) -> Outcome:
     kind, record = series.standing_on(release), series.records.get(release)
     if record and kind == record.verdict and (is_fault(record) or release not in series.costs):
         return Outcome(kind, wording.outcome(record), "" if record.has_value else record.reason)
@@ -62,13 +62,13 @@ def outcome_of(record: Record | None) -> Outcome:
     return Outcome(record.verdict if record else "not measured", wording.outcome(record))
 
 
-def at_worst(series: Series) -> str:
+def at_worst(series: ReleaseSeries) -> str:
     if ratios := [cost.ratio for spell in series.regressions for cost in spell.costs]:
         return regressions.factor(max(ratios))
     return figure(series.worst) if series.worst else ""
 
 
-def status(series: Series) -> str:
+def status(series: ReleaseSeries) -> str:
     """The last thing that happened to the series, in a few words."""
     if series.regressions:
         last = series.regressions[-1]
@@ -84,7 +84,7 @@ def status(series: Series) -> str:
     return wording.status(series)
 
 
-def spells(series: Series) -> list[Spell]:
+def spells(series: ReleaseSeries) -> list[Spell]:
     raised = (_raised_spell(series, regression) for regression in series.regressions)
     return [*raised, *(_leaking_spell(series, episode) for episode in series.episodes)]
 
@@ -119,7 +119,7 @@ def claimed_releases(target: Target) -> str:
     return ", ".join(f"{said} {upstream[key]}" for key, said in words.items() if upstream.get(key))
 
 
-def _leaking_spell(series: Series, episode: Episode) -> Spell:
+def _leaking_spell(series: ReleaseSeries, episode: Episode) -> Spell:
     return Spell(
         series,
         outcome_of(wording.typical(episode)),
@@ -130,7 +130,7 @@ def _leaking_spell(series: Series, episode: Episode) -> Spell:
     )
 
 
-def _raised_spell(series: Series, regression: Regression) -> Spell:
+def _raised_spell(series: ReleaseSeries, regression: Regression) -> Spell:
     first, last = regression.costs[0].release, regression.costs[-1].release
     fixed = f"still in {last}, the newest release timed"
     if regression.after:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchleak.history.machine import KnownClaim, KnownFault, KnownRegression, Machine
-from torchleak.history.series import Series
+from torchleak.history.series import ReleaseSeries
 from torchleak.records.model import Record
 from torchleak.report import cases, wording
 from torchleak.report.finding import VERDICT_STYLES
@@ -81,7 +81,7 @@ def machine_json(machine: Machine) -> dict[str, Any]:
     return {"machine": machine.name, "yours": machine.is_yours}
 
 
-def series_json(series: Series) -> dict[str, Any]:
+def series_json(series: ReleaseSeries) -> dict[str, Any]:
     return {
         "scenario": series.target.name,
         "variant": series.variant,

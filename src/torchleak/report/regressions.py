@@ -4,7 +4,7 @@ from typing import Any
 
 from torchleak.history.machine import KnownRegression
 from torchleak.history.regressions import LEAST_RISE, Cost, Regression, has_risen, ratio
-from torchleak.history.series import Series
+from torchleak.history.series import ReleaseSeries
 from torchleak.report.costs import amount
 
 RAISED = {"peak": "higher peak", "time": "slower"}
@@ -14,11 +14,11 @@ def factor(number: float) -> str:
     return f"{number:,.{0 if number >= 9.95 else 1 if number >= 1.95 else 2}f} times"
 
 
-def headline(series: Series, cost: Cost) -> str:
+def headline(series: ReleaseSeries, cost: Cost) -> str:
     return f"{RAISED[series.figure]}, {factor(cost.ratio)}"
 
 
-def detail(series: Series, cost: Cost) -> str:
+def detail(series: ReleaseSeries, cost: Cost) -> str:
     own = amount(series.figure, cost.estimate)
     if cost.baseline is None:
         return f"{own}, with no earlier release timed"
@@ -26,7 +26,7 @@ def detail(series: Series, cost: Cost) -> str:
     return f"{own}, against {earlier} on {cost.baseline.release}"
 
 
-def remainder(series: Series, regression: Regression) -> str:
+def remainder(series: ReleaseSeries, regression: Regression) -> str:
     """What a fix has left of the rise."""
     after, baseline = regression.after, regression.costs[0].baseline
     if (

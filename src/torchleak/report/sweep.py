@@ -14,7 +14,7 @@ from torchleak.report.finding import VERDICT_STYLES, as_json, figure
 from torchleak.report.lines import Lines, line
 from torchleak.support.progress import log
 from torchleak.support.units import format_bytes
-from torchleak.sweep.plan import Plan, Step
+from torchleak.sweep.plan import Plan, SweepProgress
 from torchleak.targets.catalogue import IMPORT_TORCH
 from torchleak.targets.target import DEVICES, Target
 
@@ -41,7 +41,7 @@ def warn_of_unusual_conditions() -> None:
         )
 
 
-def progress(step: Step) -> str:
+def progress(step: SweepProgress) -> str:
     entry = step.entry
     if isinstance(entry, Record):
         outcome = f"{entry.verdict} {figure(entry)}".strip()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torchleak.history.fault import fault_size, is_fault, is_milder
 from torchleak.history.machine import KnownFault, KnownRegression, Machine
-from torchleak.history.series import Episode, Series
+from torchleak.history.series import Episode, ReleaseSeries
 from torchleak.records.model import Record
 from torchleak.report.finding import figure
 
@@ -27,7 +27,7 @@ def outcome(record: Record | None) -> str:
     return f"{record.verdict} {figure(record)}".strip() if record else "not measured"
 
 
-def caveats(series: Series) -> list[str]:
+def caveats(series: ReleaseSeries) -> list[str]:
     """Why a fault in this series is not simply PyTorch's reported one."""
     notes = [] if series.role == "case" else [f"a {series.role}"]
     if not series.is_at_home and series.role == "case":
@@ -66,7 +66,7 @@ def workaround_outcome(record: Record | None, fault: Record) -> str:
     return outcome(record)
 
 
-def shared_notes(variants: Sequence[Series], record: Record) -> list[str]:
+def shared_notes(variants: Sequence[ReleaseSeries], record: Record) -> list[str]:
     """The record's notes that every variant has on that release, and so need saying once."""
     others = [other for s in variants if (other := s.records.get(record.torch or ""))]
     return [note for note in record.notes if all(note in other.notes for other in others)]
@@ -81,7 +81,7 @@ def typical(episode: Episode) -> Record:
     return sorted(episode.records, key=fault_size)[len(episode.records) // 2]
 
 
-def introduced(series: Series, episode: Episode) -> str:
+def introduced(series: ReleaseSeries, episode: Episode) -> str:
     first, before = episode.records[0], episode.before
     if before is None:
         return f"already in {first.torch}, the oldest release with a verdict"
@@ -89,7 +89,7 @@ def introduced(series: Series, episode: Episode) -> str:
     return f"{began}, in place of {outcome(before)}" if is_fault(before) else began
 
 
-def fixed(series: Series, episode: Episode) -> str:
+def fixed(series: ReleaseSeries, episode: Episode) -> str:
     last, after = episode.records[-1], episode.after
     if after is None:
         return f"still in {last.torch}, the newest release with a verdict"
@@ -99,7 +99,7 @@ def fixed(series: Series, episode: Episode) -> str:
     return f"{ended}; {remainder(after, last)}" if is_fault(after) else ended
 
 
-def status(series: Series) -> str:
+def status(series: ReleaseSeries) -> str:
     """The last thing that happened to the series, in a few words."""
     if not series.episodes:
         return "none seen" if series.conclusive else "no verdict"
@@ -117,7 +117,7 @@ def status(series: Series) -> str:
     return f"{'worse' if is_fault(episode.before) else 'began'} {began}"
 
 
-def names_by_device(series: Sequence[Series], machine: Machine) -> str:
+def names_by_device(series: Sequence[ReleaseSeries], machine: Machine) -> str:
     """A device of which every case is meant is named in place of them all."""
     parts = []
     for device in machine.devices:
@@ -132,14 +132,14 @@ def names_by_device(series: Sequence[Series], machine: Machine) -> str:
     return "; ".join(parts)
 
 
-def _shortest_name(series: Series, among: Sequence[Series], machine: Machine) -> str:
+def _shortest_name(series: ReleaseSeries, among: Sequence[ReleaseSeries], machine: Machine) -> str:
     cases = [s for s in machine.variants(series.target, series.device) if s.role == "case"]
     return series.target.name if all(case in among for case in cases) else series.name
 
 
-def when(series: Series, older: str | None, newer: str | None) -> str:
+def when(series: ReleaseSeries, older: str | None, newer: str | None) -> str:
     return f"in {newer}" if series.are_neighbours(older, newer) else f"after {older}, by {newer}"
 
 
-def briefly_when(series: Series, older: str | None, newer: str | None) -> str:
+def briefly_when(series: ReleaseSeries, older: str | None, newer: str | None) -> str:
     return f"{'in' if series.are_neighbours(older, newer) else 'by'} {newer}"

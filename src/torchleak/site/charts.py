@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from statistics import median
 
 from torchleak.history.fault import fault_size, is_counted, is_fault
-from torchleak.history.series import Series
+from torchleak.history.series import ReleaseSeries
 from torchleak.records.model import Record, Timing
 from torchleak.site.plots import Chart, Line, Unit
 from torchleak.support.estimate import Estimate
@@ -13,7 +13,7 @@ from torchleak.targets.target import Target
 from torchleak.verdict.judge import BYTE_COUNTERS, COUNTERS
 
 
-def across_releases(variants: Sequence[Series], releases: Sequence[str]) -> Chart | None:
+def across_releases(variants: Sequence[ReleaseSeries], releases: Sequence[str]) -> Chart | None:
     """In the unit of the first fault among the variants: bytes a step, a count, or stranded."""
     lead = next((series.worst for series in variants if series.worst), None)
     stranding = lead is not None and lead.verdict == "fragmentation"
@@ -47,7 +47,7 @@ def across_releases(variants: Sequence[Series], releases: Sequence[str]) -> Char
     return Chart(caption, "growth per step", "bytes", lines, releases, logarithmic=True)
 
 
-def telling_record(variants: Sequence[Series]) -> tuple[Series, Record] | None:
+def telling_record(variants: Sequence[ReleaseSeries]) -> tuple[ReleaseSeries, Record] | None:
     """The case on the newest release where it is at its worst; with no fault, on the newest."""
     for series in variants:
         if series.newest_at_worst and series.role == "case":
@@ -55,7 +55,9 @@ def telling_record(variants: Sequence[Series]) -> tuple[Series, Record] | None:
     return next(((s, s.conclusive[-1]) for s in variants if s.conclusive), None)
 
 
-def growth_curves(variants: Sequence[Series], case: Series, lead: Record) -> Chart | None:
+def growth_curves(
+    variants: Sequence[ReleaseSeries], case: ReleaseSeries, lead: Record
+) -> Chart | None:
     """Every variant on the release of `lead`, and the case where it is nearest without."""
     shown = [(_label(s), s.records.get(lead.torch or ""), _is_case(s)) for s in variants]
     for other in case.nearest_without(lead)[:1]:
@@ -116,12 +118,12 @@ def _line(label: str, figures: Sequence[Estimate | float], is_case: bool) -> Lin
     return Line(label, points, is_case, intervals)
 
 
-def _label(series: Series) -> str:
+def _label(series: ReleaseSeries) -> str:
     name = series.variant or series.target.name
     return name if _is_case(series) else f"{name} ({series.role})"
 
 
-def _is_case(series: Series) -> bool:
+def _is_case(series: ReleaseSeries) -> bool:
     return series.role == "case"
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from torchleak.history.machine import Machine
-from torchleak.history.series import Series
+from torchleak.history.series import ReleaseSeries
 from torchleak.report.cases import outcome_on
 
 Colours = tuple[str, str]
@@ -12,7 +12,7 @@ Colours = tuple[str, str]
 
 
 @dataclass(frozen=True)
-class Mark:
+class MatrixMark:
     name: str
     glyph: str
     meaning: str
@@ -37,31 +37,37 @@ _BLANK = ("#ffffff", "#555c66"), ("#141414", "#a8afb9")
 MARKS = {
     mark.name: mark
     for mark in (
-        Mark("leak", "L", "still growing with every step, after gc", _RED, _RED),
-        Mark("cycle", "C", "piles up until the cycle collector runs", _AMBER, _AMBER),
-        Mark("fragmentation", "F", "the allocator cannot give memory back", _PURPLE, _PURPLE),
-        Mark("higher peak", "P", "the peak is well above an earlier release's", _TEAL, _TEAL),
-        Mark("slower", "T", "the time is well above an earlier release's", _BLUE, _BLUE),
-        Mark("smaller", "s", "the row's fault, at under a tenth of its size", *_PINK),
-        Mark("bounded", "b", "grew, then stopped: a cache or warm-up", *_PALE_BLUE),
-        Mark("clean", "✓", "no growth above the detection limit", *_GREEN),
-        Mark("not raised", "=", "the row's time or peak is not well above earlier ones", *_GREEN),
-        Mark("inconclusive", "?", "the budget ran out first, or a timing cannot tell", *_YELLOW),
-        Mark("error", "!", "the workload raised, crashed or hung", *_STARK),
-        Mark("unsupported", "/", "the release lacks the API or device", *_GREY),
-        Mark("not timed", "·", "the row is about a time or a peak, which was not taken", *_BLANK),
-        Mark("not measured", "", "nothing is known", *_BLANK),
+        MatrixMark("leak", "L", "still growing with every step, after gc", _RED, _RED),
+        MatrixMark("cycle", "C", "piles up until the cycle collector runs", _AMBER, _AMBER),
+        MatrixMark("fragmentation", "F", "the allocator cannot give memory back", _PURPLE, _PURPLE),
+        MatrixMark("higher peak", "P", "the peak is well above an earlier release's", _TEAL, _TEAL),
+        MatrixMark("slower", "T", "the time is well above an earlier release's", _BLUE, _BLUE),
+        MatrixMark("smaller", "s", "the row's fault, at under a tenth of its size", *_PINK),
+        MatrixMark("bounded", "b", "grew, then stopped: a cache or warm-up", *_PALE_BLUE),
+        MatrixMark("clean", "✓", "no growth above the detection limit", *_GREEN),
+        MatrixMark(
+            "not raised", "=", "the row's time or peak is not well above earlier ones", *_GREEN
+        ),
+        MatrixMark(
+            "inconclusive", "?", "the budget ran out first, or a timing cannot tell", *_YELLOW
+        ),
+        MatrixMark("error", "!", "the workload raised, crashed or hung", *_STARK),
+        MatrixMark("unsupported", "/", "the release lacks the API or device", *_GREY),
+        MatrixMark(
+            "not timed", "·", "the row is about a time or a peak, which was not taken", *_BLANK
+        ),
+        MatrixMark("not measured", "", "nothing is known", *_BLANK),
     )
 }
 
 
-def mark_of(series: Series, release: str) -> Mark:
+def mark_of(series: ReleaseSeries, release: str) -> MatrixMark:
     kind, record = outcome_on(series, release).kind, series.records.get(release)
     is_leftover = record and kind == record.verdict and series.is_leftover(record)
     return MARKS["smaller" if is_leftover else kind]
 
 
-def marks_in(rows: Iterable[Series], releases: Sequence[str]) -> list[Mark]:
+def marks_in(rows: Iterable[ReleaseSeries], releases: Sequence[str]) -> list[MatrixMark]:
     used = {mark_of(series, release) for series in rows for release in releases}
     return [mark for mark in MARKS.values() if mark in used]
 
@@ -77,13 +83,13 @@ def stylesheet() -> str:
     return f"{light}@media screen and (prefers-color-scheme: dark) {{\n{dark}}}\n"
 
 
-def matrix_rows(machine: Machine, device: str) -> list[Series]:
+def matrix_rows(machine: Machine, device: str) -> list[ReleaseSeries]:
     """The reported cases. Measured ones come first, and mere controls on this device last."""
     cases = [s for s in machine.series if s.device == device and s.role == "case"]
     return sorted(cases, key=lambda series: (not series.is_at_home, not series.is_measured))
 
 
-def row_variant(machine: Machine, series: Series) -> str:
+def row_variant(machine: Machine, series: ReleaseSeries) -> str:
     """The variant's name, where the scenario's alone would not tell the rows apart."""
     cases = sum(s.role == "case" for s in machine.variants(series.target, series.device))
     return (series.variant or "") if cases > 1 else ""

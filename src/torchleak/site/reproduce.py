@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torchleak.history.claims import Claim
 from torchleak.history.fault import is_fault
 from torchleak.history.machine import Machine
-from torchleak.history.series import Series
+from torchleak.history.series import ReleaseSeries
 from torchleak.nullcuda import DEFAULT_CAPACITY
 from torchleak.report import cases
 from torchleak.support.units import format_bytes
@@ -24,7 +24,7 @@ class Recipe:
 
 def recipes(machine: Machine, target: Target) -> list[Recipe]:
     """Never on a device where it is only a control."""
-    faulty: dict[tuple[str, bool], Series] = {}
+    faulty: dict[tuple[str, bool], ReleaseSeries] = {}
     for series in machine.cases_at_home(target):
         if series.regressions or series.worst:
             faulty.setdefault((series.device, bool(series.regressions)), series)
@@ -38,7 +38,7 @@ def recipes(machine: Machine, target: Target) -> list[Recipe]:
     return found
 
 
-def _leaking(series: Series) -> Recipe:
+def _leaking(series: ReleaseSeries) -> Recipe:
     target, lead = series.target, series.newest_at_worst
     assert lead and lead.torch
     options = _options(target, series.device, series.variant)
@@ -62,14 +62,14 @@ def _leaking(series: Series) -> Recipe:
     return Recipe(series.device, True, about, commands)
 
 
-def _raised(series: Series) -> Recipe:
+def _raised(series: ReleaseSeries) -> Recipe:
     bad = _first_raised(series)
     outcome = cases.outcome_on(series, bad)
     about = f"Measured on {bad}: {outcome.headline} ({outcome.detail})."
     return Recipe(series.device, True, about, [_bisect_cost(series, series.device)])
 
 
-def _unshown(machine: Machine, target: Target, device: str, alike: Series | None) -> Recipe:
+def _unshown(machine: Machine, target: Target, device: str, alike: ReleaseSeries | None) -> Recipe:
     """`alike` shows the fault on another device."""
     cases_here = [series for series in machine.variants(target, device) if series.role == "case"]
     was_tried = any(s.is_known_on(release) for s in cases_here for release in machine.releases)
@@ -96,11 +96,11 @@ def _unshown(machine: Machine, target: Target, device: str, alike: Series | None
     return Recipe(device, False, about, [command])
 
 
-def _first_raised(series: Series) -> str:
+def _first_raised(series: ReleaseSeries) -> str:
     return max(series.regressions, key=lambda spell: spell.typical.ratio).costs[0].release
 
 
-def _bisect_cost(series: Series, device: str) -> str:
+def _bisect_cost(series: ReleaseSeries, device: str) -> str:
     bad = series.costs[_first_raised(series)]
     assert bad.baseline
     ends = ["--good", bad.baseline.release, "--bad", bad.release]

@@ -1,19 +1,18 @@
-"""A time or a peak with its noise, and the one rule for when one is worse than another."""
-
-from __future__ import annotations
+"""A measured figure with its noise, and the one rule for when one is worse than another."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import median
-from typing import Literal, Sequence
+from typing import Literal
 
 from torchleak.support.units import MIB
 
 LEAST_CHANGE = 0.05
 """Two builds of the same code differ by a few percent, by where it happens to lie in memory."""
 STEADY = 0.05
-"""The widest spread of a figure that is not marked."""
+"""A time whose `spread` is wider than this is marked as unsteady."""
 RESIDENT_NOISE = 16 * MIB
 """How far malloc's free lists and late imports move a peak that is read from resident memory."""
 # Turns within one process cannot show what differs from one process to the next.
@@ -33,7 +32,7 @@ class Estimate:
     samples: tuple[float, ...] = field(default=(), compare=False, repr=False)
 
     @staticmethod
-    def around(value: float, noise: float) -> Estimate:
+    def around(value: float, noise: float) -> "Estimate":
         return Estimate(value, max(0, value - noise), value + noise)
 
     @property
@@ -41,12 +40,21 @@ class Estimate:
         """Half of the interval, as a share of the value."""
         return (self.high - self.low) / (2 * self.value) if self.value else 0.0
 
-    def is_worse_than(self, other: Estimate, margin: float = 0.0) -> bool:
-        """`margin` is the share by which the intervals must be apart."""
-        are_apart = self.low > other.high * (1 + margin)
-        return are_apart and self.value > other.value * (1 + LEAST_CHANGE)
+    @property
+    def has_known_noise(self) -> bool:
+        return math.isfinite(self.high)
 
-    def scaled(self, factor: float) -> Estimate:
+    def is_worse_than(
+        self, other: "Estimate", factor: float = 1 + LEAST_CHANGE, gap: float = 0.0
+    ) -> bool:
+        """Over `factor` times as large, with an interval that lies `gap` (a share) above."""
+        return self.value > other.value * factor and self.low > other.high + abs(other.high) * gap
+
+    def ratio_to(self, unit: "Estimate") -> float:
+        """Against a figure of zero, its noise is the unit."""
+        return self.value / (unit.value or unit.high or 1)
+
+    def scaled(self, factor: float) -> "Estimate":
         samples = tuple(sample * factor for sample in self.samples)
         return Estimate(
             self.value * factor, self.low * factor, self.high * factor, self.is_steady, samples
@@ -65,7 +73,7 @@ class Unmeasured:
 def scatter(times: Sequence[float]) -> float:
     """How far nine in ten neighbours of a series differ by chance; 0 for too short a series.
 
-    An interval cannot show it: its turns are of one minute, and of three interpreters.
+    One timing's interval cannot show this: it comes from one minute and three interpreters.
     """
     if len(times) < _ENOUGH_FOR_SCATTER:
         return 0.0
@@ -90,7 +98,7 @@ def estimate_in_turns(turns: Sequence[Sequence[float]]) -> list[Estimate]:
     first = turns[0]
     if len(turns) == 1:
         return [estimate_median(first)]
-    ratios = ([own / unit for own, unit in zip(side, first)] for side in turns)
+    ratios = ([own / unit for own, unit in zip(side, first, strict=True)] for side in turns)
     return [estimate_median(side).scaled(median(first)) for side in ratios]
 
 

@@ -24,7 +24,7 @@ _ONE_AT_A_TIME = ("cuda", "mps")
 
 
 @dataclass(frozen=True)
-class _Sharing(Request):
+class _RequestWithSharedCap(Request):
     """With its share of the default cap. That is no other setting: what exceeds it is not kept."""
 
     jobs: int = 1
@@ -72,7 +72,7 @@ def _judge(
         measurer, take = worker = idle.pop()
         try:
             request = take()
-            return request, measurer.verdict(_Sharing(**vars(request), jobs=jobs))
+            return request, measurer.verdict(_RequestWithSharedCap(**vars(request), jobs=jobs))
         finally:
             idle.append(worker)
 

@@ -42,7 +42,7 @@ class Scope:
 
 
 @dataclass(frozen=True)
-class Host:
+class HostFacts:
     """What the computer that measures says of itself, for one release."""
 
     system: str
@@ -51,7 +51,7 @@ class Host:
 
 
 @dataclass(frozen=True)
-class Step:
+class SweepProgress:
     """A measurement that has just been stored, and its place among its release's."""
 
     release: str
@@ -85,9 +85,9 @@ class Plan:
         wanted = {request.device for request in (*self.to_judge, *self.to_time)}
         return [device for device in DEVICES if device in wanted]
 
-    def step(self, entry: Entry) -> Step:
+    def step(self, entry: Entry) -> SweepProgress:
         total = self.measured_earlier + len(self.to_judge) + len(self.to_time)
-        return Step(self.release, self.measured, total, entry)
+        return SweepProgress(self.release, self.measured, total, entry)
 
     def reuse(self, entry: Entry, scope: Scope) -> None:
         if scope.has_taken(entry):
@@ -125,15 +125,17 @@ def choose_targets(names: Sequence[str]) -> list[Target]:
     ]
 
 
-def this_host(release: str) -> Host:
-    return Host(operating_system(), {device: why_absent(device, release) for device in DEVICES})
+def this_host(release: str) -> HostFacts:
+    return HostFacts(
+        operating_system(), {device: why_absent(device, release) for device in DEVICES}
+    )
 
 
 def plan_releases(
     archive: Archive,
     releases: Sequence[str],
     scope: Scope,
-    host_for: Callable[[str], Host] = this_host,
+    host_for: Callable[[str], HostFacts] = this_host,
 ) -> list[Plan]:
     """Installs nothing."""
     timings = standing_timings(archive, scope)
@@ -148,7 +150,7 @@ def standing_timings(archive: Archive, scope: Scope) -> dict[Place, Timing]:
 
 
 def _plan_release(
-    archive: Archive, release: str, scope: Scope, host: Host, timings: Mapping[Place, Timing]
+    archive: Archive, release: str, scope: Scope, host: HostFacts, timings: Mapping[Place, Timing]
 ) -> Plan:
     def counts(entry: Entry) -> bool:
         return scope.may_reuse(entry) and is_of_this_system(entry, host.system)

@@ -14,14 +14,14 @@ from torchleak.records.model import Entry
 from torchleak.support.errors import Unavailable
 from torchleak.support.progress import log
 from torchleak.sweep.parallel import default_jobs, judge_all
-from torchleak.sweep.plan import Plan, Scope, Step
+from torchleak.sweep.plan import Plan, Scope, SweepProgress
 from torchleak.sweep.timer import Timer
 
-Progress = Callable[[Step], None]
+OnProgress = Callable[[SweepProgress], None]
 
 
 @dataclass(frozen=True)
-class Order:
+class SweepOptions:
     """What is to be measured on each release, and how."""
 
     scope: Scope
@@ -31,14 +31,16 @@ class Order:
     """None leaves it to the computer that measures."""
 
 
-def sweep(archive: Archive, plans: Sequence[Plan], order: Order, progress: Progress) -> None:
+def sweep(
+    archive: Archive, plans: Sequence[Plan], order: SweepOptions, progress: OnProgress
+) -> None:
     """Fills in the plans. Every entry is on disk before the next is reported."""
     with Timer(archive, order.anchor, order.timing_budget) as timer:
         _work_through(archive, plans, order.jobs or default_jobs(), timer, progress)
 
 
 def _work_through(
-    archive: Archive, plans: Sequence[Plan], jobs: int, timer: Timer, progress: Progress
+    archive: Archive, plans: Sequence[Plan], jobs: int, timer: Timer, progress: OnProgress
 ) -> None:
     unfinished = [plan for plan in plans if plan.devices_needed]
 

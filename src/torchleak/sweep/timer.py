@@ -4,7 +4,7 @@ import dataclasses
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
-from torchleak.history.timings import Scale, comparable, scale_of
+from torchleak.history.timings import TimeScale, comparable, scale_of
 from torchleak.measuring.archive import Archive
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.peaks import measure_peaks
@@ -80,7 +80,7 @@ class Timer(AbstractContextManager["Timer"]):
             self._units[key] = unit
         return [unit, own]
 
-    def _scale(self, request: Request) -> Scale | None:
+    def _scale(self, request: Request) -> TimeScale | None:
         timings = comparable(self._known(), {request.target.name: request.target})
         return scale_of(t for t in timings if t.key[:3] == request.key(None)[:3])
 

@@ -63,7 +63,7 @@ def workload_version(tree: ast.Module) -> str:
         if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)
     }
     body = [node for node in body if _assigned_name(node) not in set(_DESCRIPTIVE) - used]
-    stripped = _Essence().visit(copy.deepcopy(ast.Module(body, [])))
+    stripped = _StripDescriptions().visit(copy.deepcopy(ast.Module(body, [])))
     return _digest(_canonical(stripped))
 
 
@@ -71,7 +71,7 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
-class _Essence(ast.NodeTransformer):
+class _StripDescriptions(ast.NodeTransformer):
     """Drops what only describes, and numbers each function's locals so that renaming is free."""
 
     def visit_Expr(self, node: ast.Expr) -> ast.AST | None:

@@ -10,13 +10,13 @@ from torchleak.measuring.archive import Archive
 from torchleak.records.model import Record, Timing, best
 from torchleak.support.errors import UsageError
 from torchleak.support.progress import log
-from torchleak.sweep.plan import Host, Plan, Step, plan_releases, standing_timings
-from torchleak.sweep.runner import Order, Progress
+from torchleak.sweep.plan import HostFacts, Plan, SweepProgress, plan_releases, standing_timings
+from torchleak.sweep.runner import OnProgress, SweepOptions
 from torchleak.sweep.slurm import queue
-from torchleak.sweep.slurm.folder import Folder, KnownNodes
-from torchleak.sweep.slurm.job import Job
-from torchleak.sweep.slurm.machines import Machines, bearing_on
-from torchleak.sweep.slurm.node import OUTBOX, Report, Work
+from torchleak.sweep.slurm.folder import JobFolder, KnownNodes
+from torchleak.sweep.slurm.job import SlurmJob
+from torchleak.sweep.slurm.machines import NodeMachines, entries_for_job
+from torchleak.sweep.slurm.node import OUTBOX, JobReport, ReleaseTask
 from torchleak.sweep.slurm.settings import Settings
 
 # Slurm's controller serves everyone, so the looks at it grow rarer.
@@ -26,15 +26,15 @@ _SECONDS_TO_CANCEL = 60
 
 
 def sweep_on_slurm(
-    machines: Machines,
+    machines: NodeMachines,
     releases: Sequence[str],
-    order: Order,
+    order: SweepOptions,
     settings: Settings,
-    progress: Progress,
+    progress: OnProgress,
 ) -> list[Plan]:
     """The plans, filled in. However it ends, short of being killed, its jobs end with it."""
     queue.require_cluster()
-    folder = Folder.of(machines, releases, order.scope, settings)
+    folder = JobFolder.of(machines, releases, order.scope, settings)
     with folder.held():
         try:
             plans = _Controller(folder, machines, order, settings, progress).run(releases)
@@ -55,11 +55,11 @@ def sweep_on_slurm(
 class _Controller:
     def __init__(
         self,
-        folder: Folder,
-        machines: Machines,
-        order: Order,
+        folder: JobFolder,
+        machines: NodeMachines,
+        order: SweepOptions,
         settings: Settings,
-        progress: Progress,
+        progress: OnProgress,
     ) -> None:
         self._folder, self._machines, self._order = folder, machines, order
         self._settings, self._progress = settings, progress
@@ -70,7 +70,7 @@ class _Controller:
         self._gather_abandoned()
         plans = self._already_stored([r for r in releases if not (self._folder.path / r).exists()])
         left = [release for release in releases if release not in plans]
-        jobs = [Job(r, self._folder.job_name(r), self._folder.path / r) for r in left]
+        jobs = [SlurmJob(r, self._folder.job_name(r), self._folder.path / r) for r in left]
         if plans:
             log.info(f"Already stored, so no job is needed: {', '.join(plans)} (--again repeats)")
         self._follow(jobs)
@@ -97,7 +97,7 @@ class _Controller:
                 sibling.clear()
 
     def _already_stored(self, releases: Sequence[str]) -> dict[str, Plan]:
-        hosts: defaultdict[str, dict[str, Host]] = defaultdict(dict)
+        hosts: defaultdict[str, dict[str, HostFacts]] = defaultdict(dict)
         for release, node in self._nodes.read().items():
             if release in releases:
                 hosts[self._machines.name_for(node.hardware)][release] = node.host
@@ -112,12 +112,12 @@ class _Controller:
             if not plan.devices_needed and plan.reused == len(plan.records) + len(plan.timings) > 0
         }
 
-    def _follow(self, jobs: Sequence[Job]) -> None:
+    def _follow(self, jobs: Sequence[SlurmJob]) -> None:
         pause = _FIRST_PAUSE
         while unfinished := [job for job in jobs if not job.plan]:
             try:
                 listing = queue.listing()
-            except queue.Unreachable as error:
+            except queue.SlurmUnreachable as error:
                 self._say_once(f"Slurm does not answer ({error}). Waiting for it")
                 for job in unfinished:
                     self._collect(job)
@@ -128,13 +128,13 @@ class _Controller:
             if not all(job.plan for job in jobs):
                 time.sleep(pause := min(pause * _PAUSE_GROWTH, _LONGEST_PAUSE))
 
-    def _look_at(self, job: Job, listed: queue.Listed | None) -> None:
+    def _look_at(self, job: SlurmJob, listed: queue.QueuedJob | None) -> None:
         """`listed` is older than the report, so a job that has ended has said all that it will."""
         if listed and listed.is_live:
             if listed.is_hopeless(self._settings):
-                raise queue.Refused(listed.reason, self._settings)
+                raise queue.JobRefused(listed.reason, self._settings)
             if listed.is_held_for_failing:
-                with suppress(queue.Unreachable):
+                with suppress(queue.SlurmUnreachable):
                     queue.cancel([listed])
             job.see(listed)
             self._collect(job)
@@ -156,26 +156,26 @@ class _Controller:
             job.plan = Plan(job.release, name, records=records, timings=timings, unfinished=cause)
             job.plan.measured = len(records) + len(timings)
 
-    def _collect(self, job: Job) -> None:
-        told, job.report = len(job.report.events), Report.read(job.folder)
+    def _collect(self, job: SlurmJob) -> None:
+        told, job.report = len(job.report.events), JobReport.read(job.folder)
         if news := job.report.events[told:]:
             self._machines.merge(job.folder / OUTBOX)
         for event in news:
-            if isinstance(event, Step):
+            if isinstance(event, SweepProgress):
                 self._progress(event)
             else:
                 self._say_once(event)
 
-    def _submit(self, jobs: Sequence[Job]) -> None:
+    def _submit(self, jobs: Sequence[SlurmJob]) -> None:
         waiting = [job for job in jobs if not job.plan and not job.is_queued]
         stored = self._machines.stored() if waiting else {}
         for job in waiting:
             job.folder.mkdir(exist_ok=True)
-            known, machine = bearing_on(job.release, stored), self._machines.archive.machine
-            work = Work(job.release, self._order, machine, known, job.folder, Path.cwd())
+            known, machine = entries_for_job(job.release, stored), self._machines.archive.machine
+            work = ReleaseTask(job.release, self._order, machine, known, job.folder, Path.cwd())
             try:
                 number = queue.submit(job.name, job.folder, self._settings, work)
-            except queue.Refused as error:
+            except queue.JobRefused as error:
                 # A like job was taken, so this is a limit on how many one may have in the queue.
                 if not any(other.is_queued for other in jobs):
                     raise
@@ -184,7 +184,7 @@ class _Controller:
             job.is_queued = True
             log.info(f"[{job.release}] job {number}: submitted")
 
-    def _put_on_scale(self, jobs: Sequence[Job]) -> list[Job]:
+    def _put_on_scale(self, jobs: Sequence[SlurmJob]) -> list[SlurmJob]:
         """Each job began a scale of its own. Returns those with a timing on another anchor."""
         done = [(job, job.plan) for job in jobs if job.plan and not job.plan.unfinished]
         names = {plan.machine for _, plan in done}
@@ -208,7 +208,7 @@ class _Controller:
             log.info(text)
 
 
-def _cancel(folder: Folder) -> bool:
+def _cancel(folder: JobFolder) -> bool:
     """Whether no job is left that could still write in the folder."""
     deadline, cancelled = time.monotonic() + _SECONDS_TO_CANCEL, set[str]()
     try:
@@ -218,7 +218,7 @@ def _cancel(folder: Folder) -> bool:
                 log.info(f"Cancelled Slurm job {', '.join(job.id for job in fresh)}")
                 cancelled |= {job.id for job in fresh}
             time.sleep(_FIRST_PAUSE)
-    except queue.Unreachable as error:
+    except queue.SlurmUnreachable as error:
         log.warning(
             f"The jobs could not be cancelled ({error}). The same command takes them up again; "
             f"in `squeue` their names end in {folder.name}."

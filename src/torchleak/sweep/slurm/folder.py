@@ -16,15 +16,15 @@ from torchleak.support.files import write_atomically
 from torchleak.support.paths import cache_dir
 from torchleak.support.progress import log
 from torchleak.sweep.plan import Scope
-from torchleak.sweep.slurm.machines import Machines
+from torchleak.sweep.slurm.machines import NodeMachines
 from torchleak.sweep.slurm.node import OUTBOX, Node
-from torchleak.sweep.slurm.queue import Listed
+from torchleak.sweep.slurm.queue import QueuedJob
 from torchleak.sweep.slurm.settings import Settings, placement
 from torchleak.targets.catalogue import IMPORT_TORCH
 
 
 @dataclass(frozen=True)
-class Folder:
+class JobFolder:
     """Its name follows from the command, and its jobs are named for it. Nothing else marks them.
 
     So a job is found again even if the command died as it submitted it, and no job id is trusted
@@ -35,8 +35,8 @@ class Folder:
 
     @staticmethod
     def of(
-        machines: Machines, releases: Sequence[str], scope: Scope, settings: Settings
-    ) -> "Folder":
+        machines: NodeMachines, releases: Sequence[str], scope: Scope, settings: Settings
+    ) -> "JobFolder":
         if "%" in str(cache_dir()):
             raise UsageError(
                 f"Slurm would read the % in {cache_dir()} as a pattern. "
@@ -45,7 +45,7 @@ class Folder:
         place = cache_dir(), machines.archive.history.root.resolve(), machines.archive.machine
         workloads = [(target.name, target.version, target.timing_size) for target in scope.targets]
         work = releases, workloads, replace(scope, targets=()), Request(IMPORT_TORCH).settings()
-        return Folder(f"{_digest(place)}-{_digest(work, placement(settings))}")
+        return JobFolder(f"{_digest(place)}-{_digest(work, placement(settings))}")
 
     @property
     def path(self) -> Path:
@@ -54,7 +54,7 @@ class Folder:
     def job_name(self, release: str) -> str:
         return f"torchleak-{release}-{self.name}"
 
-    def live_jobs(self, listing: Mapping[str, Listed]) -> list[Listed]:
+    def live_jobs(self, listing: Mapping[str, QueuedJob]) -> list[QueuedJob]:
         names = (self.job_name(folder.name) for folder in self.path.glob("*"))
         return [job for name in names if (job := listing.get(name)) and job.is_live]
 
@@ -71,17 +71,17 @@ class Folder:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             yield
 
-    def merge(self, machines: Machines) -> None:
+    def merge(self, machines: NodeMachines) -> None:
         for outbox in self.path.glob(f"*/{OUTBOX}"):
             machines.merge(outbox)
 
     def clear(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
 
-    def abandoned_siblings(self) -> Iterator["Folder"]:
+    def abandoned_siblings(self) -> Iterator["JobFolder"]:
         """Those of other commands on the same results, which nobody follows. Each comes held."""
         for path in self.path.parent.glob(f"{self.name.partition('-')[0]}-*"):
-            if (sibling := Folder(path.name)) != self:
+            if (sibling := JobFolder(path.name)) != self:
                 with suppress(Timeout), sibling._lock().acquire(blocking=False):
                     yield sibling
 

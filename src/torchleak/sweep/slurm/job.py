@@ -8,8 +8,8 @@ from torchleak.records.model import Record, Timing
 from torchleak.support.paths import cache_dir
 from torchleak.support.progress import log
 from torchleak.sweep.plan import Plan
-from torchleak.sweep.slurm.node import Report
-from torchleak.sweep.slurm.queue import LOG_FILE, Listed
+from torchleak.sweep.slurm.node import JobReport
+from torchleak.sweep.slurm.queue import LOG_FILE, QueuedJob
 
 _FRUITLESS_ATTEMPTS = 3
 _LOG_LINES_SHOWN = 12
@@ -20,25 +20,25 @@ _WAYS_OUT = {
 
 
 @dataclass
-class Job:
+class SlurmJob:
     release: str
     name: str
     folder: Path
-    report: Report = field(default_factory=Report)
+    report: JobReport = field(default_factory=JobReport)
     is_queued: bool = False
     """Whether an attempt was in the queue at the last look, or has been submitted since."""
     plan: Plan | None = None
     """Set once the job has finished, or is given up."""
-    _last_seen: Listed | None = None
+    _last_seen: QueuedJob | None = None
     _fruitless: int = 0
     _settled: int = 0
 
-    def see(self, listed: Listed) -> None:
+    def see(self, listed: QueuedJob) -> None:
         if str(listed) != str(self._last_seen):
             log.info(f"[{self.release}] {listed}")
         self.is_queued, self._last_seen = True, listed
 
-    def count_failure(self, listed: Listed | None) -> str | None:
+    def count_failure(self, listed: QueuedJob | None) -> str | None:
         """Why it is given up, if it is. An attempt that got further is not held against it."""
         entries = (entry for entry in self.report.entries if isinstance(entry, Record | Timing))
         settled = len({(type(entry), entry.key) for entry in entries if entry.is_settled})

@@ -19,7 +19,7 @@ def name_of_kind(machine: str, kind: str) -> str:
 
 
 @dataclass(frozen=True)
-class Machines:
+class NodeMachines:
     archive: Archive
     is_chosen: bool
     """A chosen name goes to the first node that measures. The default one is the login node's."""
@@ -55,7 +55,7 @@ class Machines:
         return read_hardware(self.archive.history.root / name)
 
 
-def bearing_on(release: str, stored: Mapping[str, list[Entry]]) -> dict[str, list[Entry]]:
+def entries_for_job(release: str, stored: Mapping[str, list[Entry]]) -> dict[str, list[Entry]]:
     """A job needs its release's entries, and the timings that set each series' scale."""
     return {
         kind: [entry for entry in entries if entry.torch == release or isinstance(entry, Timing)]

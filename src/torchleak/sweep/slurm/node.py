@@ -22,8 +22,8 @@ from torchleak.support.files import write_atomically
 from torchleak.support.progress import log
 from torchleak.support.units import GIB, format_bytes
 from torchleak.sweep.parallel import MEMORY_PER_JOB
-from torchleak.sweep.plan import Host, Plan, Step, plan_releases, this_host
-from torchleak.sweep.runner import Order, sweep
+from torchleak.sweep.plan import HostFacts, Plan, SweepProgress, plan_releases, this_host
+from torchleak.sweep.runner import SweepOptions, sweep
 from torchleak.sweep.slurm.machines import name_of_kind
 
 OUTBOX = "records"
@@ -33,23 +33,23 @@ _REPORT_FILE = "report.pickle"
 @dataclass(frozen=True)
 class Node:
     hardware: dict[str, Any]
-    host: Host
+    host: HostFacts
 
 
 @dataclass
-class Report:
+class JobReport:
     """What a release's attempts have to tell. Records go through the outbox, and before this."""
 
     node: Node | None = None
-    events: list[Step | str] = field(default_factory=list)
+    events: list[SweepProgress | str] = field(default_factory=list)
     outcome: Plan | UsageError | None = None
 
     @staticmethod
-    def read(folder: Path) -> "Report":
+    def read(folder: Path) -> "JobReport":
         try:
-            report: Report = pickle.loads((folder / _REPORT_FILE).read_bytes())
+            report: JobReport = pickle.loads((folder / _REPORT_FILE).read_bytes())
         except FileNotFoundError:
-            return Report()
+            return JobReport()
         return report
 
     def write(self, folder: Path) -> None:
@@ -57,15 +57,15 @@ class Report:
 
     @property
     def entries(self) -> list[Entry]:
-        return [event.entry for event in self.events if isinstance(event, Step)]
+        return [event.entry for event in self.events if isinstance(event, SweepProgress)]
 
 
 @dataclass(frozen=True)
-class Work:
+class ReleaseTask:
     """It may be started any number of times, by torchleak or by Slurm, and goes on each time."""
 
     release: str
-    order: Order
+    order: SweepOptions
     machine: str
     stored: Mapping[str, list[Entry]]
     """By kind of node, since nobody knows beforehand where it will run."""
@@ -78,7 +78,7 @@ class Work:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
         with suppress(OSError):  # the node may not have it
             os.chdir(self.cwd)
-        reporter = _Reporter(self.folder)
+        reporter = _ReportWriter(self.folder)
         log.handlers, log.propagate = [reporter], False
         try:
             reporter.report.outcome = self._measure(reporter)
@@ -86,7 +86,7 @@ class Work:
             reporter.report.outcome = error
         reporter.report.write(self.folder)
 
-    def _measure(self, reporter: "_Reporter") -> Plan:
+    def _measure(self, reporter: "_ReportWriter") -> Plan:
         node = reporter.report.node = Node(this_hardware(), self._host())
         kind = kind_of(node.hardware)
         archive = Archive(name_of_kind(self.machine, kind))
@@ -102,7 +102,7 @@ class Work:
         sweep(archive, [plan], self.order, reporter.tell)
         return plan
 
-    def _host(self) -> Host:
+    def _host(self) -> HostFacts:
         """A node's GPUs are other jobs' unless Slurm gave it some, or the user names the device."""
         host = this_host(self.release)
         if not os.environ.get("SLURM_JOB_GPUS") and "cuda" not in self.order.scope.devices:
@@ -122,16 +122,16 @@ class _Outbox(Store):
         return [*earlier, *super().load(machine, release)]
 
 
-class _Reporter(logging.Handler):
+class _ReportWriter(logging.Handler):
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self._folder, self._writing = folder, threading.Lock()
-        self.report = replace(Report.read(folder), outcome=None)
+        self.report = replace(JobReport.read(folder), outcome=None)
 
     def emit(self, record: logging.LogRecord) -> None:
         self.tell(record.getMessage())
 
-    def tell(self, event: Step | str) -> None:
+    def tell(self, event: SweepProgress | str) -> None:
         with self._writing:
             self.report.events.append(event)
             self.report.write(self._folder)

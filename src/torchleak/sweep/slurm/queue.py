@@ -44,11 +44,11 @@ _HELD_FOR_FAILING = ("launch failed requeued held", "JobHoldMaxRequeue")
 _UNWANTED_DEFAULTS = ("SBATCH_ARRAY_INX", "SBATCH_CLUSTERS", "SBATCH_ERROR", "SBATCH_WAIT")
 
 
-class Unreachable(TorchleakError):
+class SlurmUnreachable(TorchleakError):
     """Slurm's controller gave no answer, so nothing is known about the jobs."""
 
 
-class Refused(UsageError):
+class JobRefused(UsageError):
     def __init__(self, cause: str, settings: Settings) -> None:
         asked = " ".join(as_flags(settings)) or "the cluster's defaults"
         super().__init__(
@@ -59,7 +59,7 @@ class Refused(UsageError):
 
 
 @dataclass(frozen=True)
-class Listed:
+class QueuedJob:
     id: str
     state: str
     reason: str
@@ -93,20 +93,20 @@ def require_cluster() -> None:
         raise Unavailable(f"--executor slurm needs {' and '.join(lacking)}. {way_out}")
     try:
         listing()
-    except Unreachable as error:
+    except SlurmUnreachable as error:
         raise Unavailable(f"no Slurm cluster answers ({error}). {way_out}") from None
 
 
-def listing() -> dict[str, Listed]:
+def listing() -> dict[str, QueuedJob]:
     """This user's jobs by name, the latest of each. Slurm soon forgets those that have ended."""
     chosen = f"--user={os.getuid()}", "--all", "--states=all"
     lines = _ask("squeue", *chosen, "--noheader", "--sort=i", "--format=%i|%T|%r|%j").splitlines()
     rows = [line.split("|", 3) for line in lines if line.count("|") >= 3]
-    jobs = [(name, Listed(*fields)) for *fields, name in rows]
+    jobs = [(name, QueuedJob(*fields)) for *fields, name in rows]
     return dict(sorted(jobs, key=lambda job: job[1].is_live))
 
 
-def cancel(jobs: Iterable[Listed]) -> None:
+def cancel(jobs: Iterable[QueuedJob]) -> None:
     _ask("scancel", "--quiet", *(job.id for job in jobs))
 
 
@@ -132,7 +132,7 @@ def submit(name: str, folder: Path, settings: Settings, work: Callable[[], None]
         with redirect_stderr(io.StringIO()):  # submitit prints what it also raises
             return str(executor.submit(work).job_id)
     except (submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError) as error:
-        raise Refused(_one_line(str(error)), settings) from None
+        raise JobRefused(_one_line(str(error)), settings) from None
 
 
 def _ask(*command: str) -> str:
@@ -143,9 +143,9 @@ def _ask(*command: str) -> str:
             command, env=variables, capture_output=True, errors="replace", timeout=_ANSWER_SECONDS
         )
     except subprocess.TimeoutExpired:
-        raise Unreachable(f"{command[0]} gave no answer in {_ANSWER_SECONDS} s") from None
+        raise SlurmUnreachable(f"{command[0]} gave no answer in {_ANSWER_SECONDS} s") from None
     if done.returncode:
-        raise Unreachable(_one_line(done.stderr) or f"{command[0]} failed")
+        raise SlurmUnreachable(_one_line(done.stderr) or f"{command[0]} failed")
     return done.stdout
 
 

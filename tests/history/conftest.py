@@ -1,0 +1,3 @@
+from site_world import shipped, torchleak
+
+__all__ = ["shipped", "torchleak"]
