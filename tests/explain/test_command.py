@@ -6,7 +6,7 @@ import pytest
 
 from torchleak.cli.main import main
 from torchleak.explain import rerun
-from torchleak.explain.model import Conclusion, Explanation, Site, Stack
+from torchleak.explain.model import Conclusion, Explanation, LeakSite, Stack
 from torchleak.measuring.reading import Result
 from torchleak.measuring.undoing import Undoing
 from torchleak.protocol.findings import Frame, Tensors
@@ -37,7 +37,7 @@ def test_text_from_a_workload_stays_text():
     kind = {"shape": [None, 3], "dtype": "float32", "device": "cpu", "grad_fn": MARKUP}
     found = Explanation(
         conclusion=Conclusion("user", MARKUP, [MARKUP]),
-        sites=[Site(**where, in_user_code=True, counter="heap", bytes_per_step=9, share=1)],
+        sites=[LeakSite(**where, in_user_code=True, counter="heap", bytes_per_step=9, share=1)],
         tensors=[Tensors(**kind, count_per_step=1, chain=[MARKUP])],
         stacks=[Stack(frames, 9)],
     )

@@ -2,7 +2,7 @@ import pytest
 
 from torchleak.explain.plan import census_marks, last_marks, plan_marks
 from torchleak.explain.sites import growing_sites, steady_rates
-from torchleak.protocol.findings import Frame, LiveStack, Trace
+from torchleak.protocol.findings import AllocationTrace, Frame, LiveStack
 from torchleak.support.units import MIB
 from torchleak.targets.target import Target
 
@@ -63,7 +63,7 @@ def test_only_steady_growth_has_a_rate(live, rate):
 def test_a_lump_counts_only_if_the_untraced_run_had_it_too(measured, tmp_path):
     target = Target("train", tmp_path / "train.py", "scenario", "", "1")
     stacks = [LiveStack("heap", (), [0, 100, 1000, 1100, 1200])]
-    trace = Trace([0, 10, 20, 30, 40], stacks)
+    trace = AllocationTrace([0, 10, 20, 30, 40], stacks)
     (site,), _ = growing_sites(trace, {"heap": measured}, target)
     assert (site.bytes_per_step, site.in_user_code) == (measured, False)
 
@@ -78,6 +78,6 @@ def test_a_site_is_the_innermost_frame_of_the_users(tmp_path):
         Frame("malloc", "", 0, "native"),
     )
     stacks = [LiveStack("heap", frames, [0, 500, 1000])]
-    (site,), _ = growing_sites(Trace([0, 10, 20], stacks), {"heap": 100}, target)
+    (site,), _ = growing_sites(AllocationTrace([0, 10, 20], stacks), {"heap": 100}, target)
     assert (site.line, site.source, site.bytes_per_step, site.share) == (2, "inner()", 50, 0.5)
     assert [frame.function for frame in site.stack] == ["step", "helper", "forward", "malloc"]

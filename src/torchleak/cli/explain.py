@@ -19,8 +19,7 @@ from torchleak.explain.investigation import explain
 from torchleak.explain.point import NotReached, look_at, read_point
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.output import Output
-from torchleak.report.explanation import explanation_json, explanation_lines
-from torchleak.report.explanation_point import inventory_lines
+from torchleak.report.explanation import explanation_json, explanation_lines, inventory_lines
 from torchleak.report.finding import record_lines
 from torchleak.support.errors import UsageError
 from torchleak.support.files import write_atomically

@@ -1,9 +1,9 @@
-"""Weighs the evidence and says who holds the memory."""
+"""Weighs the evidence and says who holds the memory, and what the usual remedy is."""
 
+import re
 from collections.abc import Mapping, Sequence
 
-from torchleak.explain.model import Conclusion, Holder, Kind, Site
-from torchleak.explain.sites import source_line
+from torchleak.explain.model import Conclusion, Kind, LeakHolder, LeakSite, Remedy
 from torchleak.protocol.findings import Cycle, Survey, Tensors
 from torchleak.records.model import Record
 from torchleak.support.units import format_bytes
@@ -18,6 +18,21 @@ _HELD = {
     "library": "by a module-level object in a library",
     "native": "natively, with no Python owner",
 }
+_ADVICE = {
+    "no_grad": "The model runs with autograd on, but no gradient is taken, so each kept result "
+    "keeps its activations: run it under torch.no_grad() or torch.inference_mode().",
+    "kept_graph": "A tensor is kept with its autograd graph: keep loss.item() or "
+    "tensor.detach() instead.",
+    "create_graph": "backward(create_graph=True) ties a leaf to its gradient's graph: use "
+    "torch.autograd.grad, or set .grad = None after each step.",
+    "hooks": "A hook is registered on every step and never removed: register it once, or call "
+    ".remove() on its handle.",
+    "autocast": "An autocast region stays open across steps and caches every cast: enter it inside "
+    "the step, or pass cache_enabled=False.",
+    "jit_constants": "TorchScript keeps every compiled graph, and the tensors that trace or freeze "
+    "made its constants: compile once and reuse the result, or compile in a subprocess.",
+}
+_HOOK_TABLE = re.compile(r"\._\w*hooks\w*$")
 
 
 def measured_rate(record: Record) -> float:
@@ -25,19 +40,19 @@ def measured_rate(record: Record) -> float:
     return record.bytes_per_step or record.growth.get(record.counter or "", 0.0)
 
 
-def read_holders(census: Survey, record: Record, target: Target) -> list[Holder]:
+def read_holders(census: Survey, record: Record, target: Target) -> list[LeakHolder]:
     """Each holds what Python can see behind it, or what letting go freed if that is more."""
     holders = []
     for row in census.holders:
         freed, kept_at = row.freed, row.kept_at
         held = max(row.visible, freed)
-        holder = Holder(
+        holder = LeakHolder(
             kind=row.kind,
             scope=row.scope,
             chain=row.chain,
             file=kept_at.file if kept_at else None,
             line=kept_at.line if kept_at else None,
-            source=source_line(kept_at, target) if kept_at else None,
+            source=target.source_line(kept_at.file, kept_at.line) if kept_at else None,
             same_graph=row.same_graph,
             alike=row.alike,
             bytes_per_step=round(held) if record.counter in BYTE_COUNTERS else 0,
@@ -50,7 +65,7 @@ def read_holders(census: Survey, record: Record, target: Target) -> list[Holder]
 
 
 def conclude_leak(
-    record: Record, census: Survey, holders: Sequence[Holder], tensors: Sequence[Tensors]
+    record: Record, census: Survey, holders: Sequence[LeakHolder], tensors: Sequence[Tensors]
 ) -> Conclusion:
     shares = _shares(holders)
     sizeable: list[Kind] = [kind for kind in shares if shares[kind] >= SIZEABLE_SHARE]
@@ -82,7 +97,7 @@ def conclude_cycle(record: Record, cycles: Sequence[Cycle]) -> Conclusion:
     return Conclusion("cycle", f"Held by a reference cycle{where}", evidence, {"cycle": 1.0})
 
 
-def conclude_fragmentation(sites: Sequence[Site]) -> Conclusion:
+def conclude_fragmentation(sites: Sequence[LeakSite]) -> Conclusion:
     evidence = [
         f"What line {site.line} allocates keeps {format_bytes(site.stranded_bytes or 0)} of free "
         "space from going back to the driver."
@@ -107,11 +122,31 @@ def conclude_without_fault(record: Record) -> Conclusion:
     return Conclusion("unknown", "Nothing to explain without a verdict.")
 
 
+def find_remedies(
+    census: Survey, holders: Sequence[LeakHolder], conclusion: Conclusion, rate: float
+) -> list[Remedy]:
+    """Only for the mistakes that were seen."""
+    native = conclusion.shares.get("native", 0) >= SIZEABLE_SHARE
+    graphs = [h.chain[0] for h in holders if h.graph_nodes_per_step and h.share >= SIZEABLE_SHARE]
+    gradients = [name for name in graphs if name.endswith(".grad")]
+    symptoms = census.symptoms
+    seen = {
+        "no_grad": graphs and census.only_infers,
+        "kept_graph": len(graphs) > len(gradients),
+        "create_graph": gradients or "gradients_with_graph" in symptoms,
+        # Of any size: a hook is small, but what it does on every later call need not be.
+        "hooks": any(_HOOK_TABLE.search(row.chain[0]) for row in census.holders),
+        "autocast": census.autocast_cache >= SIZEABLE_SHARE * rate,
+        "jit_constants": native and "jit_functions" in symptoms,
+    }
+    return [Remedy(mistake, _ADVICE[mistake]) for mistake in seen if seen[mistake]]
+
+
 def format_chain(chain: Sequence[str]) -> str:
     return " -> ".join(chain)
 
 
-def _shares(holders: Sequence[Holder]) -> dict[Kind, float]:
+def _shares(holders: Sequence[LeakHolder]) -> dict[Kind, float]:
     """Largest first. Whatever Python's objects do not account for is held natively."""
     shares: dict[Kind, float] = {"user": 0.0, "library": 0.0}
     for holder in holders:
@@ -121,7 +156,7 @@ def _shares(holders: Sequence[Holder]) -> dict[Kind, float]:
     return {kind: shares[kind] / total for kind in sorted(shares, key=lambda k: -shares[k])}
 
 
-def _about_holder(holder: Holder) -> str:
+def _about_holder(holder: LeakHolder) -> str:
     others = f", and {holder.alike} like it" if holder.alike else ""
     amount = f"{format_bytes(holder.bytes_per_step)} a step, " if holder.bytes_per_step else ""
     text = (
@@ -150,7 +185,7 @@ def _about_native(census: Survey, tensors: Sequence[Tensors], share: float) -> l
             f"An autocast region is open between steps; clearing its cache of casts freed "
             f"{format_bytes(cached)} a step."
         )
-    if functions := census.habits.get("jit_functions"):
+    if functions := census.symptoms.get("jit_functions"):
         evidence.append(
             f"Functions pile up in TorchScript's global compilation unit: {functions:.3g} a step."
         )

@@ -6,17 +6,16 @@ from typing import Any
 import msgspec
 
 from torchleak.explain import conclusion as conclude
-from torchleak.explain.model import Conclusion, Explanation, Site, Stack
+from torchleak.explain.model import Conclusion, Explanation, LeakSite, Stack
 from torchleak.explain.plan import census_marks, last_marks, plan_marks, troughs_of
-from torchleak.explain.remedies import find_remedies
-from torchleak.explain.rerun import LEAST_TIMEOUT, Rerun
+from torchleak.explain.rerun import LEAST_TIMEOUT, InspectionSupervisor
 from torchleak.explain.sites import growing_sites, pinning_sites
 from torchleak.measuring.failures import why_it_failed
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.reading import Result, Subject
 from torchleak.measuring.request import Request
 from torchleak.measuring.supervisor import M
-from torchleak.protocol.findings import Cycles, Hurried, Pins, Survey, Trace
+from torchleak.protocol.findings import AllocationTrace, Cycles, Pins, ReachedStep, Survey
 from torchleak.protocol.inspections import Inspect, Inspection
 from torchleak.protocol.messages import Final
 from torchleak.records.model import Record
@@ -37,7 +36,8 @@ _UNTRACEABLE = {
 # A second counter is traced too if it grows this fast, compared with the verdict's.
 _SECOND_COUNTER = 0.1
 _TOO_MUCH, _TOO_LITTLE = 1.3, 0.8
-# A mark that is hurried falls in mid-pass, where it cannot be compared with the others.
+# A mark that is taken early falls in mid-pass, where it cannot be compared with the others, so a
+# program with passes gets this many budgets.
 _PATIENCE_FOR_PASSES = 5
 
 
@@ -91,7 +91,7 @@ class _Investigation:
         self._cycle = record.verdict == "cycle"
         self._rate = conclude.measured_rate(record)
         self._in_passes = bool(troughs_of(result.samples)) or result.record.steps < MIN_STEPS
-        process, self._turn = _judged_process(result.record, self._subject)
+        process, self._earlier_programs = _judged_process(result.record, self._subject)
         self._found = Explanation(
             conclusion=Conclusion("unknown", "The holder was not found."),
             process=process,
@@ -144,13 +144,13 @@ class _Investigation:
 
     def _trace(
         self, module: Inspection, marks: list[int], measured: dict[str, float]
-    ) -> tuple[list[Site], list[Stack]] | None:
+    ) -> tuple[list[LeakSite], list[Stack]] | None:
         log.info(f"Tracing {' and '.join(measured)} over steps {marks[0]:,} to {marks[-1]:,}")
         topic = f"The sites of {'host' if module == 'host_trace' else 'device'} memory"
-        trace = self._inspect(topic, module, marks, Trace)
+        trace = self._inspect(topic, module, marks, AllocationTrace)
         return growing_sites(trace, measured, self._request.target) if trace else None
 
-    def _share(self, sites: list[Site]) -> float:
+    def _share(self, sites: list[LeakSite]) -> float:
         return sum(site.share for site in sites if site.counter == self._counter)
 
     def _note_share(self, share: float) -> None:
@@ -174,7 +174,9 @@ class _Investigation:
             found.tensors = census.tensors
             found.holders = conclude.read_holders(census, record, self._request.target)
             found.conclusion = conclude.conclude_leak(record, census, found.holders, found.tensors)
-            found.remedies = find_remedies(census, found.holders, found.conclusion, self._rate)
+            found.remedies = conclude.find_remedies(
+                census, found.holders, found.conclusion, self._rate
+            )
             self._note_garbage()
 
     def _note_garbage(self) -> None:
@@ -205,17 +207,18 @@ class _Investigation:
             steps = next(step for step, stranded in readings if step and stranded >= measured)
         log.info("Looking for what pins the segments")
         if done := self._inspect("The sites", "pins", [steps], Pins):
-            pins = sorted(done.pins, key=lambda pin: -pin.stranded)
-            found.sites, found.stacks = pinning_sites(pins, measured, self._request.target)
+            found.sites = pinning_sites(done.stacks, measured, self._request.target)
+            found.stacks = [Stack(stack.frames, stack.live[0]) for stack in done.stacks]
             found.explained_share = round(sum(site.share for site in found.sites), 3)
-            found.tensors = [p.tensor for p in pins if p.tensor and p.stranded >= measured / 100]
+            pins = sorted(done.tensors, key=lambda pin: -pin[0])
+            found.tensors = [tensor for stranded, tensor in pins if stranded >= measured / 100]
         found.conclusion = conclude.conclude_fragmentation(found.sites)
 
-    def _rerun(self, what: Inspection, marks: list[int]) -> Rerun:
+    def _rerun(self, what: Inspection, marks: list[int]) -> InspectionSupervisor:
         subject = self._subject
         budget = self._request.limits.budget * (_PATIENCE_FOR_PASSES if self._in_passes else 1)
         plan = tuple(marks), self._counter, self._cycle, budget
-        job = Rerun(self._request, subject, self._turn)
+        job = InspectionSupervisor(self._request, subject, self._earlier_programs)
         self._measurer.run(Inspect(what, subject.clock, subject.process, *plan), job)
         return job
 
@@ -233,7 +236,7 @@ class _Investigation:
             self._miss(
                 "The sizes of what holders keep in C++" if found else topic, why_it_failed(job)
             )
-        elif job.last(Hurried):
+        elif any(reached.is_early_mark for reached in job.all(ReachedStep)):
             self._found.missing.append(
                 f"{topic} come from fewer or earlier steps than planned, and may include a cache "
                 "that was still filling; raise --budget."

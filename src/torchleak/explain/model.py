@@ -4,8 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from torchleak.protocol.findings import Cycle, Frame, Tensors
-from torchleak.protocol.holdings import HoldingKind
+from torchleak.protocol.findings import Cycle, Frame, LiveHolder, Tensors
 
 Kind = Literal["user", "library", "cycle", "native", "mixed", "fragmentation", "none", "unknown"]
 
@@ -17,22 +16,29 @@ class Stack(msgspec.Struct, frozen=True):
     """Bytes a step; for fragmentation, bytes stranded."""
 
 
-class Site(msgspec.Struct, kw_only=True):
+class AllocationSite(msgspec.Struct, kw_only=True):
     file: str
     line: int
     function: str
     source: str
     in_user_code: bool
     counter: str
-    bytes_per_step: int
-    stranded_bytes: int | None = None
-    share: float
-    """Of what the untraced run measured in this counter."""
     stack: tuple[Frame, ...]
     """The one that keeps most, outermost first."""
 
 
-class Holder(msgspec.Struct, kw_only=True):
+class LeakSite(AllocationSite, kw_only=True):
+    bytes_per_step: int = 0
+    stranded_bytes: int | None = None
+    share: float
+    """Of what the untraced run measured in this counter."""
+
+
+class LiveSite(AllocationSite, kw_only=True):
+    bytes: int
+
+
+class LeakHolder(msgspec.Struct, kw_only=True):
     kind: Literal["user", "library"]
     scope: str
     chain: list[str]
@@ -67,42 +73,16 @@ class Explanation(msgspec.Struct, kw_only=True):
     conclusion: Conclusion
     process: dict[str, Any] | None = None
     """The one that was looked into, as the verdict's `processes` has it."""
-    sites: list[Site] = []
+    sites: list[LeakSite] = []
     explained_share: float | None = None
     tensors: list[Tensors] = []
-    holders: list[Holder] = []
+    holders: list[LeakHolder] = []
     cycles: list[Cycle] = []
     remedies: list[Remedy] = []
     missing: list[str] = []
     """What could not be found out, and why."""
     stacks: list[Stack] = []
     """For the flame graph; not in the JSON."""
-
-
-class LiveSite(msgspec.Struct, kw_only=True):
-    file: str
-    line: int
-    function: str
-    source: str
-    in_user_code: bool
-    counter: str
-    bytes: int
-    stack: tuple[Frame, ...]
-
-
-class LiveHolder(msgspec.Struct, kw_only=True):
-    kind: HoldingKind
-    scope: str
-    chain: list[str]
-    file: str | None = None
-    line: int | None = None
-    """One look cannot tell which statement kept it."""
-    counter: str
-    bytes: int
-    released: bool
-    has_graph: bool
-    """Its bytes include what an autograd graph behind it has saved."""
-    advice: str | None
 
 
 class Inventory(msgspec.Struct, kw_only=True):

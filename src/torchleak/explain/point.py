@@ -4,19 +4,18 @@ import ast
 import dataclasses
 import os
 import re
-from collections import defaultdict
 from pathlib import Path
 
-from torchleak.explain.model import Inventory, LiveHolder, LiveSite
-from torchleak.explain.rerun import LEAST_TIMEOUT, Tracing
-from torchleak.explain.sites import site_frame, source_line
+from torchleak.explain.model import Inventory, LiveSite
+from torchleak.explain.rerun import LEAST_TIMEOUT, MemraySupervisor
+from torchleak.explain.sites import live_sites
 from torchleak.measuring.device_use import device_used, notes_on_device
 from torchleak.measuring.failures import uncaught, why_it_failed
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.output import Output
 from torchleak.measuring.request import Request
-from torchleak.protocol.findings import LiveStack
-from torchleak.protocol.holdings import Alive, Holding, LookAt, Point
+from torchleak.protocol.findings import Alive, LiveHolder
+from torchleak.protocol.inspections import Breakpoint, LookAt
 from torchleak.protocol.messages import Environment, Stopped
 from torchleak.support.errors import TorchleakError, UsageError
 from torchleak.support.units import KIB, MIB
@@ -24,7 +23,6 @@ from torchleak.targets.source import read_source
 from torchleak.targets.target import Target
 
 _LEAST_ON_HOST = 64 * KIB
-_LEAST_SHARE = 0.005
 _NOT_PYTHONS = {
     "cublas": "cuBLAS workspaces",
     "pinned_cache": "the pinned memory cache",
@@ -50,7 +48,7 @@ class NotReached(TorchleakError):
         self.output = output
 
 
-def read_point(text: str, target: Target) -> Point | None:
+def read_point(text: str, target: Target) -> Breakpoint | None:
     """None stands for `end`."""
     if text == "end":
         return None
@@ -66,7 +64,7 @@ def read_point(text: str, target: Target) -> Point | None:
     path, line = Path(file or target.path).resolve(), int(number)
     spans = _statements(read_source(path).tree)
     if around := [(first, last) for first, last in spans if first <= line <= last]:
-        return Point(str(path), *around[0])
+        return Breakpoint(str(path), *around[0])
     nearest = sorted(sorted({first for first, _ in spans}, key=lambda n: abs(n - line))[:2])
     raise UsageError(
         f"--at {line}: no statement is on that line of {path.name}; take line "
@@ -74,15 +72,19 @@ def read_point(text: str, target: Target) -> Point | None:
     )
 
 
-def look_at(point: Point | None, request: Request, measurer: Measurer) -> tuple[Inventory, Output]:
+def look_at(
+    point: Breakpoint | None, request: Request, measurer: Measurer
+) -> tuple[Inventory, Output]:
     """Of several processes: the first to reach the line, or the one that ends holding most."""
-    job = Tracing(dataclasses.replace(request, timeout=max(request.step_timeout, LEAST_TIMEOUT)))
+    job = MemraySupervisor(
+        dataclasses.replace(request, timeout=max(request.step_timeout, LEAST_TIMEOUT))
+    )
     measurer.run(LookAt(point, request.probed_device), job)
     reports = {pid: message for pid, message in job.messages if isinstance(message, Alive)}
     if not reports:
         reason = ". ".join([_why_not_reached(point, job), *notes_on_device(job)])
         raise NotReached(reason, job.output)
-    pid = max(reports, key=lambda pid: sum(each.size for each in reports[pid].holdings))
+    pid = max(reports, key=lambda pid: sum(each.bytes for each in reports[pid].holders))
     alive, environment = reports[pid], job.last(Environment)
     inventory = Inventory(
         scenario=request.target.name,
@@ -95,7 +97,7 @@ def look_at(point: Point | None, request: Request, measurer: Measurer) -> tuple[
         device_allocated_bytes=alive.device.get("device_allocated"),
         device_reserved_bytes=alive.device.get("device_reserved"),
         holders=_holders(alive),
-        sites=_sites(alive.stacks, request.target),
+        sites=list(filter(_is_worth_listing, live_sites(alive.stacks, request.target))),
         notes=[*notes_on_device(job), *alive.notes],
         missing=alive.missing,
     )
@@ -116,7 +118,7 @@ def _statements(tree: ast.Module) -> list[tuple[int, int]]:
     return spans
 
 
-def _why_not_reached(point: Point | None, job: Tracing) -> str:
+def _why_not_reached(point: Breakpoint | None, job: MemraySupervisor) -> str:
     ended_well = not job.killed_for and (job.status == 0 or job.last(Stopped))
     if point is None:
         return f"the program's end was not seen: {why_it_failed(job)}"
@@ -127,49 +129,15 @@ def _why_not_reached(point: Point | None, job: Tracing) -> str:
 
 
 def _holders(alive: Alive) -> list[LiveHolder]:
-    holdings = list(alive.holdings)
-    named = sum(each.size for each in holdings if each.counter == "device_allocated")
+    holders = list(alive.holders)
+    named = sum(each.bytes for each in holders if each.counter == "device_allocated")
     if (rest := alive.device.get("device_allocated", 0) - named) >= MIB:
-        holdings.append(Holding("native", "device_allocated", rest))
-    return [
-        LiveHolder(
-            kind=each.kind,
-            scope=each.scope,
-            chain=[_NOT_PYTHONS[each.kind]] if each.kind in _NOT_PYTHONS else list(each.chain),
-            counter=each.counter,
-            bytes=each.size,
-            released=each.released,
-            has_graph=each.has_graph,
-            advice=_ADVICE.get(each.kind),
-        )
-        for each in sorted(holdings, key=lambda each: -each.size)
-        if _is_worth_listing(each.counter, each.size)
-    ]
+        holders.append(LiveHolder("native", "device_allocated", rest))
+    for holder in holders:
+        holder.chain = (_NOT_PYTHONS[holder.kind],) if holder.kind in _NOT_PYTHONS else holder.chain
+        holder.advice = _ADVICE.get(holder.kind)
+    return sorted(filter(_is_worth_listing, holders), key=lambda each: -each.bytes)
 
 
-def _sites(stacks: list[LiveStack], target: Target) -> list[LiveSite]:
-    by_site = defaultdict(list)
-    whole: dict[str, int] = defaultdict(int)
-    for stack in stacks:
-        by_site[site_frame(stack.frames), stack.counter].append(stack)
-        whole[stack.counter] += stack.live[0]
-    sites = [
-        LiveSite(
-            file=frame.file,
-            line=frame.line,
-            function=frame.function,
-            source=source_line(frame, target),
-            in_user_code=frame.origin == "user",
-            counter=counter,
-            bytes=size,
-            stack=max(own, key=lambda stack: stack.live[0]).frames,
-        )
-        for (frame, counter), own in by_site.items()
-        if _is_worth_listing(counter, size := sum(stack.live[0] for stack in own))
-        and size >= _LEAST_SHARE * whole[counter]
-    ]
-    return sorted(sites, key=lambda site: -site.bytes)
-
-
-def _is_worth_listing(counter: str, size: int) -> bool:
-    return size >= (1 if counter.startswith("device") else _LEAST_ON_HOST)
+def _is_worth_listing(found: LiveHolder | LiveSite) -> bool:
+    return found.bytes >= (1 if found.counter.startswith("device") else _LEAST_ON_HOST)

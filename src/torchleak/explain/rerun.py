@@ -1,4 +1,4 @@
-"""Stands over the runs in which a program is looked into."""
+"""Supervises the runs in which a program is inspected."""
 
 from pathlib import Path
 
@@ -7,7 +7,8 @@ from torchleak.environments.interpreter import Interpreter
 from torchleak.measuring.reading import Subject
 from torchleak.measuring.request import Request
 from torchleak.measuring.supervisor import Supervisor
-from torchleak.protocol.inspections import Candidate, Reached, Tracer, TracerWanted
+from torchleak.protocol.findings import ReachedStep
+from torchleak.protocol.inspections import MayInspect, MemrayLocation, MemrayWanted
 from torchleak.protocol.jobs import Reply
 from torchleak.protocol.messages import Final, Message, Progress, Stopped
 from torchleak.support.errors import Unavailable
@@ -17,41 +18,43 @@ MEMRAY = "memray>=1.11"
 LEAST_TIMEOUT = 120.0
 
 
-class Tracing(Supervisor):
+class MemraySupervisor(Supervisor):
     """Puts memray beside the interpreter that a process really runs on, and never into it."""
 
     def hear(self, pid: int, message: Message) -> Reply | None:
-        if not isinstance(message, TracerWanted):
+        if not isinstance(message, MemrayWanted):
             return super().hear(pid, message)
         try:
             extras = use_extras(Interpreter(Path(message.executable)), [MEMRAY])
-            return Tracer(folders=tuple(map(str, self._held.enter_context(extras).package_dirs)))
+            return MemrayLocation(
+                folders=tuple(map(str, self._held.enter_context(extras).package_dirs))
+            )
         except Unavailable as error:
-            return Tracer(why_not=f"memray is not to be had: {str(error).rstrip('.')}")
+            return MemrayLocation(why_not=f"memray is not to be had: {str(error).rstrip('.')}")
         finally:
             super().hear(pid, Progress())  # the time that it took was not the program's
 
 
-class Rerun(Tracing):
+class InspectionSupervisor(MemraySupervisor):
     """Inspects the process that an earlier verdict was about."""
 
-    def __init__(self, request: Request, subject: Subject, turn: int) -> None:
-        """`turn` is how many of the command's programs took steps before that one."""
+    def __init__(self, request: Request, subject: Subject, earlier: int) -> None:
+        """`earlier` is how many of the command's programs took steps before that one."""
         super().__init__(request, repeats=subject.clock.source == "run")
-        self._turn = turn
+        self._earlier = earlier
 
     def hear(self, pid: int, message: Message) -> Reply | None:
-        if isinstance(message, Candidate) and len(self.stepping - {pid}) < self._turn:
+        if isinstance(message, MayInspect) and len(self.stepping - {pid}) < self._earlier:
             return Reply("stop")
         return super().hear(pid, message)
 
     @property
     def inspected(self) -> int | None:
-        """Of a server's like workers, the first that was done."""
+        """The pid that reported first, where a server has several identical workers."""
         return next((pid for pid, message in self.messages if isinstance(message, Final)), None)
 
     def ended_after(self) -> int | None:
         """The steps that it was seen to take, if the program came to its own end too soon."""
         if not self.last(Stopped) and (self.is_stopping or self.status != 0):
             return None
-        return max((reached.step for reached in self.all(Reached)), default=0)
+        return max((reached.step for reached in self.all(ReachedStep)), default=0)

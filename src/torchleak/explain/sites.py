@@ -1,20 +1,19 @@
 """From live bytes per stack to the lines that are to blame."""
 
-import linecache
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from statistics import median
+from typing import Any
 
 import msgspec
 
-from torchleak.explain.model import Site, Stack
-from torchleak.protocol.findings import Frame, Pin, Trace
+from torchleak.explain.model import LeakSite, LiveSite, Stack
+from torchleak.protocol.findings import AllocationTrace, Frame, LiveStack
 from torchleak.targets.target import Target
 
 _NO_PYTHON = Frame("a thread that runs no Python", "<native>", 0, "native")
 _LEAST_SHARE = 0.005
-_LONGEST_SOURCE = 160
 
 
 def steady_rates(live: Sequence[int], marks: Sequence[int]) -> tuple[float, float]:
@@ -27,8 +26,8 @@ def steady_rates(live: Sequence[int], marks: Sequence[int]) -> tuple[float, floa
 
 
 def growing_sites(
-    trace: Trace, measured: Mapping[str, float], target: Target
-) -> tuple[list[Site], list[Stack]]:
+    trace: AllocationTrace, measured: Mapping[str, float], target: Target
+) -> tuple[list[LeakSite], list[Stack]]:
     """`measured` has the growth per step of each counter that is to be explained."""
     sites, stacks = [], []
     for counter, whole in measured.items():
@@ -38,35 +37,46 @@ def growing_sites(
                 by_site[site_frame(row.frames)].append((row.frames, row.live))
         totals = (zip(*(live for _, live in rows), strict=True) for rows in by_site.values())
         pairs = [steady_rates(list(map(sum, total)), trace.marks) for total in totals]
-        # A lump is part of the leak if it is a table that doubles, and is not if it is a late
-        # warm-up. The untraced run, which was longer, tells which.
+        # A sudden rise may be part of the leak, as when a table doubles, or a late warm-up. Take
+        # the rates with or without such rises, whichever add up nearer to the untraced run's.
         rates = min(zip(*pairs, strict=True), key=lambda r: abs(sum(r) - whole), default=())
         for (frame, rows), rate in zip(by_site.items(), rates, strict=True):
             if rate >= _LEAST_SHARE * whole:
                 gains = [(frames, live[-1] - live[0]) for frames, live in rows]
                 scale = rate / sum(gain for _, gain in gains if gain > 0)
                 own = [Stack(frames, gain * scale) for frames, gain in gains if gain > 0]
-                site = _site(frame, own, target, counter, rate / whole)
-                sites.append(msgspec.structs.replace(site, bytes_per_step=round(rate)))
+                fields = _site_fields(frame, own, target, counter)
+                sites.append(
+                    LeakSite(**fields, bytes_per_step=round(rate), share=round(rate / whole, 4))
+                )
                 stacks += own
     return sites, stacks
 
 
-def pinning_sites(
-    pins: Iterable[Pin], measured: int, target: Target
-) -> tuple[list[Site], list[Stack]]:
-    """A segment's free bytes are shared out among its live blocks."""
-    stacks = [Stack(pin.frames, pin.stranded) for pin in pins]
+def live_sites(stacks: Iterable[LiveStack], target: Target) -> list[LiveSite]:
+    """From one reading of each stack. Largest first, without the negligible ones."""
     by_site = defaultdict(list)
+    whole: dict[str, int] = defaultdict(int)
     for stack in stacks:
-        by_site[site_frame(stack.frames)].append(stack)
+        by_site[site_frame(stack.frames), stack.counter].append(Stack(stack.frames, stack.live[0]))
+        whole[stack.counter] += stack.live[0]
+    sites = [
+        LiveSite(**_site_fields(frame, own, target, counter), bytes=size)
+        for (frame, counter), own in by_site.items()
+        if (size := round(sum(stack.size for stack in own))) >= _LEAST_SHARE * whole[counter]
+    ]
+    return sorted(sites, key=lambda site: -site.bytes)
+
+
+def pinning_sites(stacks: Iterable[LiveStack], measured: int, target: Target) -> list[LeakSite]:
+    """Each stack has the bytes that it strands, of the `measured` ones."""
     sites = []
-    for frame, own in by_site.items():
-        stranded = round(sum(stack.size for stack in own))
-        if stranded >= _LEAST_SHARE * measured:
-            site = _site(frame, own, target, "device_reserved", stranded / measured)
-            sites.append(msgspec.structs.replace(site, stranded_bytes=stranded))
-    return sorted(sites, key=lambda site: -site.share), stacks
+    for fields in map(msgspec.structs.asdict, live_sites(stacks, target)):
+        stranded = fields.pop("bytes")
+        sites.append(
+            LeakSite(**fields, stranded_bytes=stranded, share=round(stranded / measured, 4))
+        )
+    return sites
 
 
 def site_frame(frames: Sequence[Frame]) -> Frame:
@@ -77,23 +87,13 @@ def site_frame(frames: Sequence[Frame]) -> Frame:
     return _NO_PYTHON
 
 
-def source_line(frame: Frame, target: Target) -> str:
-    if frame.file == str(target.path):
-        source = "".join(target.source.split("\n")[frame.line - 1 : frame.line])
-    else:
-        source = linecache.getline(frame.file, frame.line)
-    return source.strip()[:_LONGEST_SOURCE]
-
-
-def _site(frame: Frame, stacks: list[Stack], target: Target, counter: str, share: float) -> Site:
-    return Site(
-        file=frame.file,
-        line=frame.line,
-        function=frame.function,
-        source=source_line(frame, target),
-        in_user_code=frame.origin == "user",
-        counter=counter,
-        bytes_per_step=0,
-        share=round(share, 4),
-        stack=max(stacks, key=lambda stack: stack.size).frames,
-    )
+def _site_fields(frame: Frame, stacks: list[Stack], target: Target, counter: str) -> dict[str, Any]:
+    return {
+        "file": frame.file,
+        "line": frame.line,
+        "function": frame.function,
+        "source": target.source_line(frame.file, frame.line),
+        "in_user_code": frame.origin == "user",
+        "counter": counter,
+        "stack": max(stacks, key=lambda stack: stack.size).frames,
+    }

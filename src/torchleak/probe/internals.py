@@ -1,8 +1,8 @@
 """The private parts of CPython and torch that the probe relies on.
 
 CPython's frame layouts are those of cpython/frameobject.h and internal/pycore_frame.h, and are
-tested on 3.8 to 3.15. A later Python gets None where it has no public way. Each hook into torch
-names the releases that have it.
+tested on 3.8 to 3.15. A later Python gets None where it has no public way. torch's names are in one
+table, which the test suite tries on 2.8.0 or on the release that TORCHLEAK_TEST_RELEASE names.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import gc
 import sys
 import sysconfig
 from types import CellType, FrameType
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 _VERSION = sys.version_info[:2]
 _WORD = ctypes.sizeof(ctypes.c_void_p)
@@ -25,6 +25,45 @@ _STACK_TOP, _VARIABLES = 8 * _WORD, 9 * _WORD
 _FRAME_DATA = object.__basicsize__ + _WORD  # from 3.11: `f_frame`, which follows `f_back`
 _Objects = ctypes.POINTER(ctypes.py_object)
 _TAG_BITS = _TAGGED_INTEGER = 3
+
+
+class PrivateName(NamedTuple):
+    """A private function or object. Calling this calls it."""
+
+    module: str
+    attribute: str
+    since: str = ""
+    """The first release of torch on which the probe uses it. Empty where any will do."""
+
+    def get(self) -> Any:
+        """None where it does not exist, or its module has not been imported."""
+        return getattr(sys.modules.get(self.module), self.attribute, None)
+
+    def replace(self, value: object) -> None:
+        setattr(sys.modules[self.module], self.attribute, value)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.get()(*args, **kwargs)
+
+
+without_torch_overrides = PrivateName("torch._C", "DisableTorchFunction")
+when_cuda_starts = PrivateName("torch.cuda", "_lazy_call")
+cuda_statistics = PrivateName("torch._C", "_cuda_memoryStats")
+current_gpu = PrivateName("torch._C", "_cuda_getDevice")
+set_memory_fraction = PrivateName("torch._C", "_cuda_setMemoryFraction")
+reset_peak_statistics = PrivateName("torch._C", "_cuda_resetPeakMemoryStats")
+reset_total_statistics = PrivateName("torch._C", "_cuda_resetAccumulatedMemoryStats")
+jit_compilation_unit = PrivateName("torch.jit._state", "_python_cu")
+clear_cublas_workspaces = PrivateName("torch._C", "_cuda_clearCublasWorkspaces", "1.13")
+record_memory_history = PrivateName("torch.cuda.memory", "_record_memory_history", "1.13")
+snapshot_with_history = PrivateName("torch.cuda.memory", "_snapshot", "2.1")
+on_out_of_memory = PrivateName("torch._C", "_cuda_attach_out_of_memory_observer", "2.1")
+current_function_mode = PrivateName("torch.overrides", "_get_current_function_mode", "2.1")
+without_function_mode = PrivateName("torch.overrides", "_pop_mode_temporarily", "2.1")
+dispatch_mode_class = PrivateName("torch.utils._python_dispatch", "TorchDispatchMode", "2.2")
+# The two halves of an import, in CPython.
+find_module_spec = PrivateName("_frozen_importlib", "_find_spec")
+load_module = PrivateName("_frozen_importlib", "_load_unlocked")
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:
@@ -52,6 +91,15 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
                 value.cell_contents if name in cells and type(value) is CellType else value
             )
     return found
+
+
+def clear_variables_holding(frame: FrameType, item: object) -> None:
+    """Sets a running function's variables to None where they refer to `item`."""
+    variables = frame.f_locals
+    for name in [name for name, value in variables.items() if value is item]:
+        variables[name] = None
+        if _VERSION < (3, 13):  # where f_locals is only a copy
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
 
 
 def loop_iterator(frame: FrameType) -> object:
@@ -112,11 +160,6 @@ class Tracer:
         set_trace = kind(("PyEval_SetTrace", ctypes.pythonapi))
         compare = ctypes.cast(ctypes.pythonapi["PyObject_RichCompareBool"], ctypes.c_void_p)
         return functools.partial(set_trace, compare, ctypes.py_object(self))
-
-
-def without_torch_overrides() -> Any:
-    """A context in which no `__torch_function__` runs. Every release has it."""
-    return sys.modules["torch"]._C.DisableTorchFunction()
 
 
 def graph_age(tensor: Any) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from torchleak.protocol.jobs import Identity
 from torchleak.protocol.messages import Final, Message
 
 
@@ -26,7 +27,7 @@ class LiveStack:
 
 
 @dataclass(frozen=True)
-class Trace(Final):
+class AllocationTrace(Final):
     marks: list[int]
     stacks: list[LiveStack]
 
@@ -68,15 +69,17 @@ class Survey(Message):
     tensors: list[Tensors]
     descriptors: dict[str, float]
     threads: dict[str, float]
-    habits: dict[str, float]
+    symptoms: dict[str, float]
+    """Counts that rise with well-known mistakes."""
     ownerless: dict[str, float]
+    """Objects that only native code keeps, by type. Like the three above, in counts a step."""
     autocast_cache: float = 0.0
     only_infers: bool = False
     """The steps call a model and take no gradient."""
 
 
 class WeighedSurvey(Survey, Final):
-    pass
+    """Sent after the holders were let go of, with the bytes that each freed."""
 
 
 @dataclass(frozen=True)
@@ -98,17 +101,48 @@ class Cycles(Final):
 
 
 @dataclass(frozen=True)
-class Pin:
-    frames: tuple[Frame, ...]
-    stranded: int
-    tensor: Tensors | None
-
-
-@dataclass(frozen=True)
 class Pins(Final):
-    pins: list[Pin]
+    """The live blocks in part-used segments. Each has its share of the segment's free bytes."""
+
+    stacks: list[LiveStack]
+    tensors: list[tuple[int, Tensors]]
 
 
 @dataclass(frozen=True)
-class Hurried(Message):
-    """The marks came earlier than planned, to keep to the time budget."""
+class ReachedStep(Message):
+    step: int
+    is_early_mark: bool = False
+    """A mark was taken here, earlier than planned, to keep to the time budget."""
+
+
+@dataclass
+class LiveHolder:
+    """What holds memory at one point. The fields are those of `explain --at --json`."""
+
+    kind: Literal["user", "library", "cycle", "cublas", "pinned_cache", "allocator_cache", "native"]
+    counter: str
+    bytes: int
+    chain: tuple[str, ...] = ()
+    scope: str = ""
+    released: bool = False
+    """Whether letting go of it gave the memory back."""
+    has_graph: bool = False
+    """Its bytes include what an autograd graph behind it has saved."""
+    advice: str | None = None
+    file: None = None
+    line: None = None
+    """One look cannot tell which statement kept it."""
+
+
+@dataclass(frozen=True)
+class Alive(Message):
+    """Sent before the holders are let go of, in case that crashes the process, and again after."""
+
+    process: Identity
+    holders: list[LiveHolder]
+    stacks: list[LiveStack]
+    device: dict[str, int]
+    """The allocator's counters."""
+    raised: str | None
+    missing: list[str]
+    notes: list[str]

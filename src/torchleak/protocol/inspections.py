@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from torchleak.protocol.jobs import Identity, Reply, Task
-from torchleak.protocol.messages import Message, Question
+from torchleak.protocol.messages import Question
 from torchleak.verdict.series import Clock
 
 Inspection = Literal["host_trace", "device_trace", "holders", "cycles", "pins"]
-# What pins a segment may be made, and the thread that keeps a leak started, before the first step.
+# A tensor that pins a segment, or a thread that keeps a leak, may come before the first step.
 _AT_IMPORT = {
     "pins": "explain.device_trace:record_stacks",
     "holders": "explain.keeping:follow_new_threads",
@@ -19,16 +19,17 @@ _AT_IMPORT = {
 
 @dataclass(frozen=True)
 class Inspect(Task):
-    """Run again, and look at one series of steps in one process."""
+    """Run the program again, and inspect one series of steps in one process."""
 
     what: Inspection
     clock: Clock
     process: Identity
     marks: tuple[int, ...]
+    """The steps after which to look."""
     counter: str
     cycle: bool
     budget: float
-    observer = "explain.turns:open_inspector"
+    observer = "explain.inspector:open_inspector"
 
     @property
     def at_import(self) -> str | None:
@@ -39,23 +40,39 @@ class Inspect(Task):
 
 
 @dataclass(frozen=True)
-class Candidate(Question):
-    """This process has the steps that are wanted. `stop` answers that a later one is meant."""
+class Breakpoint:
+    """A statement. The program is stopped just before it first runs."""
+
+    file: str
+    line: int
+    last_line: int
 
 
 @dataclass(frozen=True)
-class TracerWanted(Question):
+class LookAt(Task):
+    """`explain --at`"""
+
+    point: Breakpoint | None
+    """None is the program's end."""
+    device: str
+    exact_heap = False
+    observer = "explain.point:PointObserver"
+    at_import = "explain.point:wait_for_point"
+
+    def wants(self, clock: Clock, process: Identity) -> bool:
+        return False
+
+
+class MayInspect(Question):
+    """This process has the wanted steps. `stop` answers that a later process is meant."""
+
+
+@dataclass(frozen=True)
+class MemrayWanted(Question):
     executable: str
 
 
 @dataclass(frozen=True)
-class Tracer(Reply):
-    """Where memray is for that interpreter, or why it is nowhere."""
-
+class MemrayLocation(Reply):
     folders: tuple[str, ...] = ()
     why_not: str | None = None
-
-
-@dataclass(frozen=True)
-class Reached(Message):
-    step: int

@@ -1,4 +1,4 @@
-"""An explanation, for the terminal and as JSON."""
+"""An explanation, or what is alive at one point, for the terminal and as JSON."""
 
 import re
 from pathlib import Path
@@ -7,16 +7,17 @@ from typing import Any
 import msgspec
 
 from torchleak.explain.conclusion import format_chain
-from torchleak.explain.model import Explanation, Holder, Site
+from torchleak.explain.model import AllocationSite, Explanation, Inventory, LeakHolder, LeakSite
 from torchleak.explain.sites import site_frame
-from torchleak.protocol.findings import Frame, Tensors
+from torchleak.protocol.findings import Frame, LiveHolder, Tensors
+from torchleak.protocol.jobs import Identity
 from torchleak.records.model import Record
 from torchleak.report.finding import as_json, process_name
 from torchleak.report.lines import Lines, line
 from torchleak.support.units import format_bytes
 
 _SITES_SHOWN, _TENSORS_SHOWN, _STACKS_SHOWN = 6, 8, 3
-_HOLDERS_SHOWN = 5
+_HOLDERS_SHOWN, _LIVE_HOLDERS_SHOWN = 5, 10
 _OUTER_FRAMES, _INNER_FRAMES = 3, 4
 _INSTALLED = re.compile(r".*/(?:site-packages|dist-packages|lib/python[\d.]+t?)/")
 
@@ -64,11 +65,11 @@ def process_text(record: Record, explanation: Explanation) -> str:
     return f"In {process_name(process)}:"
 
 
-def with_lines(explanation: Explanation) -> list[Holder]:
+def with_lines(explanation: Explanation) -> list[LeakHolder]:
     return [holder for holder in explanation.holders[:_HOLDERS_SHOWN] if holder.line]
 
 
-def keeping_text(holder: Holder) -> str:
+def keeping_text(holder: LeakHolder) -> str:
     return f"Kept at {place(holder.file or '', holder.line or 0)}, in {holder.chain[0]}"
 
 
@@ -86,7 +87,7 @@ def tensors_title(record: Record) -> str:
     return f"Tensors that {'pin segments' if pins_segments(record) else 'accumulate'}"
 
 
-def site_amount(site: Site, record: Record) -> str:
+def site_amount(site: LeakSite, record: Record) -> str:
     if site.stranded_bytes is not None:
         return f"{format_bytes(site.stranded_bytes)} stranded"
     other = f" of {site.counter}" if site.counter != record.counter else ""
@@ -123,16 +124,19 @@ def _site_lines(record: Record, explanation: Explanation) -> Lines:
     yield line()
     yield line(sites_title(record, explanation), "bold")
     for rank, site in enumerate(explanation.sites[:_SITES_SHOWN]):
-        where = f"{place(site.file, site.line)} in {site.function}"
-        yield line(f"  {site.share:4.0%}  {site_amount(site, record)}  {where}")
-        if site.source:
-            yield line(f"        {site.source}", "cyan")
+        yield from _one_site(site, f"{site.share:4.0%}  {site_amount(site, record)}")
         for text in _frames_within(site) if rank < _STACKS_SHOWN else ():
             yield line(f"          {text}", "dim")
     yield from _rest_lines(len(explanation.sites) - _SITES_SHOWN)
 
 
-def _frames_within(site: Site) -> list[str]:
+def _one_site(site: AllocationSite, amount: str) -> Lines:
+    yield line(f"  {amount}  {place(site.file, site.line)} in {site.function}")
+    if site.source:
+        yield line(f"        {site.source}", "cyan")
+
+
+def _frames_within(site: LeakSite) -> list[str]:
     frames, own = site.stack, site_frame(site.stack)
     start = max((i + 1 for i, frame in enumerate(frames) if frame == own), default=0)
     lines = [frame_text(frame) for frame in frames[start:]]
@@ -142,6 +146,59 @@ def _frames_within(site: Site) -> list[str]:
     return lines
 
 
-def _rest_lines(count: int) -> Lines:
+def _rest_lines(count: int, where: str = "--json and --html") -> Lines:
     if count > 0:
-        yield line(f"  and {count} more, in --json and --html", "dim")
+        yield line(f"  and {count} more, in {where}", "dim")
+
+
+def inventory_lines(found: Inventory) -> Lines:
+    yield line(f"{found.scenario} on {found.device}, torch {found.torch}")
+    yield line(f"Alive {_when(found)}{_in_process(found)}", "bold")
+    if found.raised:
+        yield line(f"  It ended by raising {found.raised}", "yellow")
+    if found.device_allocated_bytes is not None:
+        allocated, reserved = found.device_allocated_bytes, found.device_reserved_bytes or 0
+        yield line(
+            f"  Device: {format_bytes(allocated)} allocated, {format_bytes(reserved)} reserved"
+        )
+    yield line()
+    yield line("Holders" if found.holders else "Nothing holds a sizeable amount.", "bold")
+    for holder in found.holders[:_LIVE_HOLDERS_SHOWN]:
+        yield line(f"  {_amount(holder.bytes, holder.counter)}  {_holder_text(holder)}")
+        if holder.advice:
+            yield line(f"        {holder.advice}", "green")
+    yield from _rest_lines(len(found.holders) - _LIVE_HOLDERS_SHOWN, "--json")
+    if found.sites:
+        yield line()
+        yield line("Sites that allocated it", "bold")
+    for site in found.sites[:_SITES_SHOWN]:
+        yield from _one_site(site, _amount(site.bytes, site.counter))
+    yield from _rest_lines(len(found.sites) - _SITES_SHOWN, "--json")
+    if found.missing or found.notes:
+        yield line()
+    yield from (line(text, "yellow") for text in found.missing)
+    yield from (line(text, "dim") for text in found.notes)
+
+
+def _when(found: Inventory) -> str:
+    return f"before {place(found.file, found.line or 0)}" if found.file else "at the end"
+
+
+def _in_process(found: Inventory) -> str:
+    rank, name = found.process["rank"], found.process["name"]
+    if rank is not None:
+        return f", in rank {rank}"
+    return "" if name == Identity.name else f", in {name}"
+
+
+def _amount(size: int, counter: str) -> str:
+    return f"{format_bytes(size):>10} {'device' if counter.startswith('device') else 'host':6}"
+
+
+def _holder_text(holder: LiveHolder) -> str:
+    text = format_chain(holder.chain)
+    if holder.kind == "cycle":
+        return f"garbage in reference cycles, such as {text}"
+    text += f" ({holder.scope})" if holder.scope else ""
+    text += ", with the autograd graph behind it" if holder.has_graph else ""
+    return text + (". Letting go of it gave the memory back." if holder.released else "")

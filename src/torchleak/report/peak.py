@@ -1,6 +1,5 @@
 """A peak, in words and tables that the terminal and the page share."""
 
-import linecache
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +12,6 @@ from torchleak.protocol.findings import Frame
 from torchleak.protocol.peak import Doubt, Holding, Moment, Phase, Profile
 from torchleak.report.lines import Lines, line
 from torchleak.support.units import format_bytes
-from torchleak.targets.target import Target
 
 _ROWS_IN_A_TERMINAL = 6
 _LONGEST_SOURCE = 100
@@ -65,12 +63,6 @@ def heading(peak: Peak) -> str:
 
 def place(site: Frame | None) -> str:
     return f"{os.path.basename(site.file)}:{site.line}" if site else "no line of Python"
-
-
-def source_of(site: Frame, target: Target) -> str:
-    if site.file == str(target.path):
-        return "".join(target.source.split("\n")[site.line - 1 : site.line]).strip()
-    return linecache.getline(site.file, site.line).strip()
 
 
 def headline(peak: Peak) -> str:
@@ -166,7 +158,10 @@ def tables(peak: Peak) -> Iterator[tuple[str, list[Row]]]:
         rows.append(Row(size, CATEGORY_NAMES[name] + elsewhere))
     yield f"Alive {'when the request failed' if profile.refusal else 'at the peak'}", rows
     sites = add_up(holdings, lambda holding: holding.site)
-    yield "By line", [Row(size, place(site), source_of(site, target)) for site, size in sites]
+    yield (
+        "By line",
+        [Row(size, place(site), target.source_line(site.file, site.line)) for site, size in sites],
+    )
     if modules := add_up(holdings, lambda holding: holding.module):
         yield "By module", [Row(size, name) for name, size in modules]
     yield "Largest tensors", [Row(holding.size, _tensor(holding)) for holding in holdings]

@@ -10,7 +10,7 @@ from torchleak.peak.largest import Search
 from torchleak.peak.model import Peak, add_up, categories, highest_in_step
 from torchleak.protocol.findings import Frame
 from torchleak.protocol.peak import Holding, Moment, Profile
-from torchleak.report.peak import notes, reasons_to_doubt, search_facts, source_of
+from torchleak.report.peak import notes, reasons_to_doubt, search_facts
 from torchleak.support.masking import Mask
 from torchleak.targets.target import Target
 
@@ -94,7 +94,7 @@ def _moment(moment: Moment, target: Target) -> dict[str, Any]:
         **_place(moment.site),
         "categories": categories(moment),
         "sites": [
-            {**_place(site), "source": source_of(site, target), "bytes": size}
+            {**_place(site), "source": target.source_line(site.file, site.line), "bytes": size}
             for site, size in add_up(holdings, lambda holding: holding.site)
         ],
         "modules": [

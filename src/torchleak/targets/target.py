@@ -1,5 +1,6 @@
 """What is to be measured: a scenario of the catalogue, a scenario file, a script or a command."""
 
+import linecache
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,7 @@ from torchleak.protocol.jobs import Step
 
 DEVICES = ("cpu", "cuda", "mps", "nullcuda")
 SIZES = ("quick", "report")
+_LONGEST_LINE = 160
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,12 @@ class Target:
     @property
     def is_timed_by_default(self) -> bool:
         return self.timed or any(variant.figure != "leak" for variant in self.variants.values())
+
+    def source_line(self, file: str, line: int) -> str:
+        """Of any file. The target's own lines may differ from those on disk, as a notebook's do."""
+        own = self.source.split("\n")[line - 1 : line]
+        text = "".join(own) if file == str(self.path) else linecache.getline(file, line)
+        return text.strip()[:_LONGEST_LINE]
 
     def role_on(self, device: str) -> str | None:
         """`home`, `control`, or None where the target does not apply."""

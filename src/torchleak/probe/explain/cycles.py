@@ -6,19 +6,17 @@ import gc
 from collections import defaultdict, deque
 from typing import Any, Dict, Iterable, List
 
-from torchleak.probe.explain.graph import Graph
+from torchleak.probe.explain.graph import ObjectGraph
+from torchleak.probe.explain.inspector import MarkedInspector
 from torchleak.probe.explain.naming import chain_to, expression, type_name
 from torchleak.probe.explain.roots import Root, Roots
-from torchleak.probe.explain.tallies import Tally, matches, rising_tensors
-from torchleak.probe.explain.windows import Windows
+from torchleak.probe.explain.tallies import ObjectCounts, describe_tensors, rising_tensors
 from torchleak.probe.objects import (
     inspecting,
-    is_tensor,
     references,
-    tensor_kind,
 )
 from torchleak.probe.observers import Setting
-from torchleak.protocol.findings import Cycle, Cycles, Tensors
+from torchleak.protocol.findings import Cycle, Cycles
 
 Edges = Dict[int, List[int]]
 _MOST_CYCLES = 5
@@ -26,34 +24,25 @@ _MOST_MEMBERS = 12
 _STRUCTURE = ("builtins", "collections")
 
 
-class Inspector(Windows):
+class CycleInspector(MarkedInspector):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
-        self._tallies: list[Tally] = []
+        self._tallies: list[ObjectCounts] = []
 
     def begin(self) -> None:
         gc.unfreeze()  # before the first mark's collection, or old garbage would pass for new
 
     def mark(self) -> None:
         with inspecting():
-            self._tallies.append(Tally(None))
+            self._tallies.append(ObjectCounts(None))
 
     def report(self) -> Cycles:
         with inspecting():
             garbage = Garbage(self.counter)
             cycles = garbage.cycles(self.marks[-1] - self.marks[0])
-            return Cycles(cycles, self._describe_tensors(garbage.graph))
-
-    def _describe_tensors(self, graph: Graph) -> list[Tensors]:
-        held = {
-            tensor_kind(item): index for index, item in enumerate(graph.objects) if is_tensor(item)
-        }
-        rows = []
-        for kind, rate in rising_tensors(self._tallies, self.marks).items():
-            example = next((index for like, index in held.items() if matches(kind, like)), None)
-            chain = None if example is None else chain_to(graph, example)
-            rows.append(Tensors(*kind, rate, chain))
-        return rows
+            rising, graph = rising_tensors(self._tallies, self.marks), garbage.graph
+            everything = dict.fromkeys(range(len(graph.objects)))
+            return Cycles(cycles, describe_tensors(rising, graph, everything))
 
 
 class Garbage:
@@ -66,7 +55,7 @@ class Garbage:
             for key, source in items.items()
         }
         self._components = [
-            sorted(component, key=lambda key: _dullness(items[key]))
+            sorted(component, key=lambda key: _naming_order(items[key]))
             for component in strong_components(edges)
             if len(component) > 1 or component[0] in edges[component[0]]
         ]
@@ -74,11 +63,13 @@ class Garbage:
         alive = [item for item in gc.get_objects() if id(item) not in items]
         roots = [Root(str(id(head)), "user", {type_name(head): head}) for head in heads]
         made_here = {id(root.variables) for root in roots}
-        self.graph = Graph(Roots(roots, [item for item in alive if id(item) not in made_here]))
+        self.graph = ObjectGraph(
+            Roots(roots, [item for item in alive if id(item) not in made_here])
+        )
         self.graph.weigh(counter)
 
     def cycles(self, span: int) -> list[Cycle]:
-        """Heaviest first. It piled up in `span` steps."""
+        """Heaviest first. `span` is the number of steps in which the garbage piled up."""
         graph, items = self.graph, self._items
         alike = defaultdict(list)
         for root, component in enumerate(self._components):
@@ -154,8 +145,8 @@ def _take_garbage() -> dict[int, Any]:
     return {id(item): item for item in gc.garbage}
 
 
-def _dullness(item: object) -> tuple[int, str]:
-    """A cycle is named after the member that says most: an instance, then a class or function."""
+def _naming_order(item: object) -> tuple[int, str]:
+    """A cycle is named after an instance, else a class or function, else a plain container."""
     name = type_name(item)
     if " " in name or name == "frame":
         return 1, name

@@ -3,78 +3,115 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Iterator, Tuple
+from typing import Iterator, NoReturn
 
-from torchleak.probe.channel import Channel
+import torch
+
+from torchleak.probe.explain.graph import ObjectGraph
 from torchleak.probe.explain.host_trace import keep_backward_on_this_thread
-from torchleak.probe.explain.windows import Windows, python_frames
-from torchleak.probe.observers import Setting
-from torchleak.protocol.findings import Frame, LiveStack, Trace
-from torchleak.protocol.messages import Failed
+from torchleak.probe.explain.inspector import IdleObserver, MarkedInspector, python_frames
+from torchleak.probe.explain.naming import chain_to
+from torchleak.probe.explain.roots import find_roots
+from torchleak.probe.failure import is_out_of_memory
+from torchleak.probe.internals import record_memory_history, when_cuda_starts
+from torchleak.probe.meter import collect
+from torchleak.probe.objects import inspecting, is_tensor, storages, tensor_kind
+from torchleak.probe.observers import Release, Setting
+from torchleak.probe.sampler import Counter
+from torchleak.protocol.findings import AllocationTrace, Frame, LiveStack, Pins, Tensors
+from torchleak.protocol.messages import Failed, Stopped
 
-Stack = Tuple[Tuple[str, str, int], ...]
+_NO_STACKS = Failed("the allocator records no stacks before torch 1.13")
 
 
-class Inspector(Windows):
+class DeviceTracer(MarkedInspector):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
-        start_recording(setting.channel)
+        if not record_stacks():
+            self.channel.close(_NO_STACKS)
         self._live: list[dict[tuple[Frame, ...], int]] = []
 
     def mark(self) -> None:
         self._live.append(live_stacks())
 
-    def report(self) -> Trace:
+    def report(self) -> AllocationTrace:
         stacks = [
             LiveStack("device_allocated", stack, [live.get(stack, 0) for live in self._live])
             for stack in dict.fromkeys(stack for live in self._live for stack in live)
         ]
-        return Trace(self.marks, stacks)
+        return AllocationTrace(self.marks, stacks)
+
+
+class PinInspector(IdleObserver):
+    """Finds the tensors that keep part-used segments from going back to the driver."""
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        self._last_step: int = setting.task.marks[-1]
+        if not record_stacks():
+            self.channel.close(_NO_STACKS)
+
+    def tick(self, counter: Counter, release: Release | None = None) -> bool:
+        if counter.step >= self._last_step:  # while the step's output is alive
+            self._report()
+        super().tick(counter, release)
+        collect()
+        self.device.empty_cache()
+        return True
+
+    def finish(self, stopped: Stopped) -> NoReturn:
+        self._report()
+
+    def notice(self, error: BaseException) -> None:
+        if is_out_of_memory(error):
+            self._report(error)
+
+    def _report(self, error: BaseException | None = None) -> NoReturn:
+        collect()
+        self.device.empty_cache()
+        with inspecting():
+            graph = ObjectGraph(find_roots(error))
+            tensors = {  # backwards, so that the shortest chain to shared data wins
+                address: Tensors(*tensor_kind(item), 0, chain_to(graph, index))
+                for index, item in reversed(list(enumerate(graph.objects)))
+                if is_tensor(item)
+                for address, _ in storages(item)
+            }
+        pins = Pins([], [])
+        for address, _, stranded, frames in _live_blocks():
+            if stranded:
+                pins.stacks.append(LiveStack("device_reserved", frames, [stranded]))
+                pins.tensors.extend([(stranded, tensors[address])] if address in tensors else [])
+        self.channel.close(pins)
 
 
 def live_stacks() -> dict[tuple[Frame, ...], int]:
     live: dict[tuple[Frame, ...], int] = defaultdict(int)
-    for _, blocks in live_blocks():
-        for _, size, stack in blocks:
-            live[python_frames(list(stack))] += size
+    for _, size, _, frames in _live_blocks():
+        live[frames] += size
     return live
 
 
 def record_stacks(task: object = None) -> bool:
-    """False before torch 1.13, whose allocator cannot."""
-    import torch
-
-    memory = getattr(getattr(torch, "cuda", None), "memory", None)
-    record = getattr(memory, "_record_memory_history", None)
-    if record is None:
+    """False where the allocator cannot. Recording would start CUDA, so it waits for the program."""
+    if record_memory_history.get() is None:
         return False
-    # Recording starts CUDA, so it waits until the program has.
     if torch.__version__ < (2, 1):
-        torch.cuda._lazy_call(lambda: record(True))
+        when_cuda_starts(lambda: record_memory_history(True))
     else:
-        torch.cuda._lazy_call(lambda: record("state", context="state", stacks="python"))
+        when_cuda_starts(lambda: record_memory_history("state", context="state", stacks="python"))
     keep_backward_on_this_thread()
     return True
 
 
-def start_recording(channel: Channel) -> None:
-    if not record_stacks():
-        channel.close(Failed("the allocator records no stacks before torch 1.13"))
-
-
-def live_blocks() -> Iterator[tuple[int, list[tuple[int, int, Stack]]]]:
-    """Each segment's size, and the address, size and stack of its live blocks."""
-    import torch
-
+def _live_blocks() -> Iterator[tuple[int, int, int, tuple[Frame, ...]]]:
+    """Each block's address, its size, its share of its segment's free bytes, and its stack."""
     for segment in torch.cuda.memory_snapshot():
-        address, blocks = segment["address"], []
+        address, used = segment["address"], segment["allocated_size"]
         for block in segment["blocks"]:
             if block["state"] == "active_allocated":
                 source = (block.get("history") or [block])[0]  # `history` until 2.0
-                stack = tuple(
-                    (frame["name"], frame["filename"], frame["line"])
-                    for frame in source.get("frames", ())
-                )
-                blocks.append((address, block["size"], stack))
+                calls = [(f["name"], f["filename"], f["line"]) for f in source.get("frames", ())]
+                stranded = (segment["total_size"] - used) * block["size"] // used
+                yield address, block["size"], stranded, python_frames(calls)
             address += block["size"]
-        yield segment["total_size"], blocks

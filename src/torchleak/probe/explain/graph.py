@@ -1,4 +1,4 @@
-"""A census: everything that Python can reach, as a tree of shortest ways, with weights.
+"""A census: all that Python can reach, as a tree of the shortest paths from the roots, weighed.
 
 It walks forwards from the roots, so frozen objects and untracked containers are seen like any
 other, and an object that only C++ keeps alive is not seen at all.
@@ -26,9 +26,9 @@ from torchleak.probe.objects import (
 # A lower bound: what a node has saved cannot be looked at without running unpack hooks.
 _NODE_BYTES = 256
 _HOST = ("heap", "resident")
-# Most of a library is these. They hold nothing, and a collection that fills with them still shows
-# by its length, so leaving them out there loses little and saves much of the time.
-FIXTURES = frozenset(
+# Most objects in a library are of these types, and hold nothing. Skipping them there saves much
+# time, and a container that fills with them still shows by its length.
+LEAF_TYPES = frozenset(
     map(
         id,
         (
@@ -49,8 +49,17 @@ class Weight(NamedTuple):
     """Of the autograd graph."""
 
 
-class Tree:
-    """The part of a census that keeps nothing alive. Every list has one entry for each object."""
+class Gain(NamedTuple):
+    """An object that holds more at each census."""
+
+    index: int  # type: ignore[assignment]
+    """In the last census."""
+    per_step: Weight
+    gains_entries: bool
+
+
+class WeightTree:
+    """The shape and weights of a census, without its objects. Each list has an entry per object."""
 
     def __init__(self) -> None:
         self.root_keys: dict[str, int] = {}
@@ -70,9 +79,9 @@ class Tree:
         return {(self.positions[c], self.types[c]): c for c in self.children.get(index, ())}
 
 
-class Graph:
+class ObjectGraph:
     def __init__(self, found: Roots) -> None:
-        self.tree = Tree()
+        self.tree = WeightTree()
         self.objects: list[Any] = []
         self.roots: dict[int, Root] = {}
         self.builds_on: dict[int, set[int]] = {}
@@ -93,7 +102,7 @@ class Graph:
             else:
                 queues[root.origin].append(index)
         for origin, queue in queues.items():
-            ignored = probes | FIXTURES if origin == "library" else probes
+            ignored = probes | LEAF_TYPES if origin == "library" else probes
             while queue:
                 queue += self._expand(queue.popleft(), ignored)
 

@@ -5,13 +5,21 @@ from __future__ import annotations
 import gc
 from functools import partial
 
-from torchleak.probe.explain.graph import Graph, Weight
-from torchleak.probe.explain.growth import Growth
+import torch
+
+from torchleak.probe.explain.graph import Gain, ObjectGraph, Weight
+from torchleak.probe.explain.inspector import MarkedInspector
 from torchleak.probe.explain.letting_go import FreedBytes, Suspect, disarm_finalisers, let_go
 from torchleak.probe.explain.naming import chain_to
 from torchleak.probe.explain.search import HolderSearch
-from torchleak.probe.explain.tallies import Tally, matches, rising_counts, rising_tensors
-from torchleak.probe.explain.windows import Windows
+from torchleak.probe.explain.tallies import (
+    MOST_TENSOR_KINDS,
+    ObjectCounts,
+    describe_tensors,
+    matches,
+    rising_counts,
+    rising_tensors,
+)
 from torchleak.probe.objects import (
     TensorKind,
     inspecting,
@@ -26,18 +34,18 @@ from torchleak.protocol.messages import Progress, Stopped
 
 # Each trial costs two full collections.
 _MOST_TRIALS = 12
-_MOST_TENSOR_KINDS = 30
 _MOST_SHARERS = 30
 
 
-class _Trial:
+class _ReleaseTrial:
     """Letting go of one holder, and how to turn what comes free into an amount a step."""
 
-    def __init__(self, graph: Graph, group: list[Growth]) -> None:
+    def __init__(self, graph: ObjectGraph, group: list[Gain]) -> None:
         self.suspects = [_suspect(graph, growth.index) for growth in group]
         whole = Weight(*map(sum, zip(*(graph.tree.weight(growth.index) for growth in group))))
         gain = Weight(*map(sum, zip(*(growth.per_step for growth in group))))
-        # Nodes tell a graph's age better than bytes do, since theirs are only a lower bound.
+        # The share of the holder that one step adds. For an autograd graph it is counted in
+        # nodes, since the bytes behind a node are only a lower bound.
         self._fraction = gain.nodes / whole.nodes if gain.nodes else gain.total / whole.total
         self._standing = max(0.0, whole.counted - gain.counted / self._fraction)
 
@@ -46,13 +54,13 @@ class _Trial:
         return self._fraction * (freed - self._standing if freed >= self._standing else freed)
 
 
-class Inspector(Windows):
+class HolderInspector(MarkedInspector):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         self._search = HolderSearch(self.counter)
         self._source = setting.task.clock.source
-        self._tallies: list[Tally] = []
-        self._last: list[Graph] = []
+        self._tallies: list[ObjectCounts] = []
+        self._last: list[ObjectGraph] = []
         self._in_autocast = False
         self._steps_with_gradient = 0
 
@@ -66,7 +74,7 @@ class Inspector(Windows):
         graph = self._search.take_census(self.marks[-1])
         self.channel.send(Progress())
         with inspecting():
-            self._tallies.append(Tally(graph))
+            self._tallies.append(ObjectCounts(graph))
         self._in_autocast = _autocast_depth() > 0
         if self.at_last_mark:
             self._last.append(graph)
@@ -75,8 +83,6 @@ class Inspector(Windows):
             gc.freeze()  # the workload's own collections stay as cheap as in the first run
 
     def report(self) -> WeighedSurvey | Stopped:
-        import torch
-
         if not self._last:
             return Stopped()
         roots = list(self._last[0].roots.values())
@@ -103,12 +109,12 @@ class Inspector(Windows):
             found.autocast_cache = freed.get(self.counter, 0) / self.marks[-1]
         return WeighedSurvey(**vars(found))
 
-    def _survey(self, graph: Graph) -> tuple[Survey, list[_Trial], list[Suspect]]:
+    def _survey(self, graph: ObjectGraph) -> tuple[Survey, list[_ReleaseTrial], list[Suspect]]:
         """What was found, each holder's trial, and the tensors that keep their graphs alive."""
         groups = self._search.groups(graph)
         holder_of = _holder_of(graph, {growth.index for group in groups for growth in group})
         sharers = _sharers(graph, holder_of)
-        trials = [_Trial(graph, group) for group in groups[:_MOST_TRIALS]]
+        trials = [_ReleaseTrial(graph, group) for group in groups[:_MOST_TRIALS]]
         holders = [self._search.describe(graph, group) for group in groups]
         for holder, (first, *_) in zip(holders, groups):
             holder.same_graph = [
@@ -117,7 +123,7 @@ class Inspector(Windows):
         found = Survey(
             holders,
             self._describe_tensors(graph, groups, holder_of),
-            *rising_counts(self._tallies, self.marks),
+            **rising_counts(self._tallies, self.marks),
             only_infers=self._only_infers(),
         )
         return found, trials, [_suspect(graph, index) for index in sharers]
@@ -128,20 +134,11 @@ class Inspector(Windows):
         return self._search.watch.calls_model and not self._steps_with_gradient
 
     def _describe_tensors(
-        self, graph: Graph, groups: list[list[Growth]], holder_of: dict[int, int]
+        self, graph: ObjectGraph, groups: list[list[Gain]], holder_of: dict[int, int]
     ) -> list[Tensors]:
-        held = {
-            tensor_kind(graph.objects[index]): index
-            for index, holder in holder_of.items()
-            if index != holder and is_tensor(graph.objects[index])
-        }
-        rows = []
-        rising = rising_tensors(self._tallies, self.marks)
-        for kind, rate in list(rising.items())[:_MOST_TENSOR_KINDS]:
-            example = next((index for like, index in held.items() if matches(kind, like)), None)
-            chain = None if example is None else chain_to(graph, example, holder_of[example])
-            rows.append(Tensors(*kind, rate, chain))
-        for first, *_ in groups[:_MOST_TENSOR_KINDS]:
+        within = {index: holder for index, holder in holder_of.items() if index != holder}
+        rows = describe_tensors(rising_tensors(self._tallies, self.marks), graph, within)
+        for first, *_ in groups[:MOST_TENSOR_KINDS]:
             if is_tensor(graph.objects[first.index]):  # one tensor that itself grows
                 kind = tensor_kind(graph.objects[first.index])
                 chain = chain_to(graph, first.index)
@@ -149,8 +146,8 @@ class Inspector(Windows):
         return rows
 
 
-def _holder_of(graph: Graph, holders: set[int]) -> dict[int, int]:
-    """For each holder, and each object that is reached through one."""
+def _holder_of(graph: ObjectGraph, holders: set[int]) -> dict[int, int]:
+    """Maps each holder, and each object that is reached through one, to that holder."""
     holder_of: dict[int, int] = {}
     for index, parent in enumerate(graph.tree.parents):
         if index in holders or parent in holder_of:
@@ -158,7 +155,7 @@ def _holder_of(graph: Graph, holders: set[int]) -> dict[int, int]:
     return holder_of
 
 
-def _sharers(graph: Graph, holder_of: dict[int, int]) -> dict[int, int]:
+def _sharers(graph: ObjectGraph, holder_of: dict[int, int]) -> dict[int, int]:
     """Tensors outside any holder whose autograd graphs run into a holder's, with that holder."""
     reached = dict(holder_of)
     sharers: dict[int, int] = {}
@@ -178,13 +175,11 @@ def _count_like(rows: list[Tensors]) -> list[int]:
     return [sum(matches(pattern, kind) for kind in alive) for pattern in patterns]
 
 
-def _suspect(graph: Graph, index: int) -> Suspect:
+def _suspect(graph: ObjectGraph, index: int) -> Suspect:
     return Suspect([graph.objects[step] for step in graph.path(index)])
 
 
 def _autocast_depth() -> int:
-    import torch
-
     if not hasattr(torch, "autocast_increment_nesting"):
         return 0
     torch.autocast_increment_nesting()

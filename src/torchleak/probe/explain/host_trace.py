@@ -10,15 +10,17 @@ import threading
 import time
 from typing import Any
 
+import torch
+
 from torchleak.probe.channel import Channel
-from torchleak.probe.explain.windows import Windows, is_probes_own, python_frames
+from torchleak.probe.explain.inspector import MarkedInspector, is_probes_own, python_frames
 from torchleak.probe.objects import (
     malloc_bytes,
 )
 from torchleak.probe.observers import Setting
 from torchleak.probe.origin import register_libraries
-from torchleak.protocol.findings import Frame, LiveStack, Trace
-from torchleak.protocol.inspections import Tracer, TracerWanted
+from torchleak.protocol.findings import AllocationTrace, Frame, LiveStack
+from torchleak.protocol.inspections import MemrayLocation, MemrayWanted
 from torchleak.protocol.messages import Failed, Progress
 
 # memray knows what is live only at its own timed snapshots. So the workload stands still for a few
@@ -39,11 +41,11 @@ _PLUMBING = re.compile(
 _BRACKETS = re.compile(r"<[^<>]*>|\([^()]*\)|\[[^\[\]]*\]|\{[^{}]*\}")
 
 
-class NoTracer(Exception):
-    pass
+class MemrayMissing(Exception):
+    """The message says why."""
 
 
-class Capture:
+class MemrayCapture:
     def __init__(self, channel: Channel, *, only_totals: bool = False) -> None:
         """`only_totals` keeps the file small however long it runs, and has no native frames."""
         self.memray = memray = _import_memray(channel)
@@ -81,32 +83,32 @@ class Capture:
 
 
 def _import_memray(channel: Channel) -> Any:
-    tracer = channel.ask(TracerWanted(sys.executable))
-    assert isinstance(tracer, Tracer)
-    if tracer.why_not:
-        raise NoTracer(tracer.why_not)
-    register_libraries(*tracer.folders)
+    found = channel.ask(MemrayWanted(sys.executable))
+    assert isinstance(found, MemrayLocation)
+    if found.why_not:
+        raise MemrayMissing(found.why_not)
+    register_libraries(*found.folders)
     # Only for the import: a framework that finds memray's dependencies would use them.
     search_path, modules = list(sys.path), set(sys.modules)
-    sys.path += tracer.folders
+    sys.path += found.folders
     try:
         return importlib.import_module("memray")
     except ImportError as error:
-        raise NoTracer(f"memray cannot be imported ({error})") from None
+        raise MemrayMissing(f"memray cannot be imported ({error})") from None
     finally:
         sys.path[:] = search_path
         for name in set(sys.modules) - modules:
             file = getattr(sys.modules[name], "__file__", None) or ""
-            if file.startswith(tracer.folders) and not name.startswith("memray"):
+            if file.startswith(found.folders) and not name.startswith("memray"):
                 del sys.modules[name]
 
 
-class Inspector(Windows):
+class HostTracer(MarkedInspector):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         try:
-            self._capture = Capture(self.channel)
-        except NoTracer as why:
+            self._capture = MemrayCapture(self.channel)
+        except MemrayMissing as why:
             self.channel.close(Failed(str(why)))
         keep_backward_on_this_thread()
 
@@ -114,11 +116,11 @@ class Inspector(Windows):
         self._capture.start()
 
     def mark(self) -> None:
-        marker = bytearray(_MARKER_BYTES + len(self.marks) - 1)
+        marker = bytes(_MARKER_BYTES + len(self.marks) - 1)
         time.sleep(_PAUSE_SECONDS)
         del marker
 
-    def report(self) -> Trace:
+    def report(self) -> AllocationTrace:
         records = list(self._capture.stop().get_temporal_allocation_records(merge_threads=True))
         self.channel.send(Progress())
         snapshots = self._marked_snapshots(records)
@@ -137,14 +139,14 @@ class Inspector(Windows):
                 stacks[key].live[:] = [a + b for a, b in zip(stacks[key].live, live)]
             else:
                 stacks[key] = LiveStack(counter, (*python_frames(python), *native[::-1]), live)
-        return Trace(list(snapshots), list(stacks.values()))
+        return AllocationTrace(list(snapshots), list(stacks.values()))
 
     def _marked_snapshots(self, records: list[Any]) -> dict[int, int]:
         """Step -> memray's snapshot. A mark that no snapshot fell on is left out."""
         snapshots = {}
         for record in records:
             for interval in record.intervals:
-                number = interval.n_bytes - _MARKER_BYTES - 1  # a bytearray ends in a NUL
+                number = interval.n_bytes - _MARKER_BYTES - sys.getsizeof(b"")
                 if 0 <= number < len(self.marks) and _made_here(record):
                     snapshots[self.marks[number]] = interval.allocated_before_snapshot
         return dict(sorted(snapshots.items()))
@@ -159,7 +161,7 @@ class Inspector(Windows):
         return live
 
     def _footprint(self, record: Any, interval: Any) -> int:
-        """With headers and rounding, as the counters see it; for small blocks that is half."""
+        """With headers and rounding, as the counters see it. They can double a small block."""
         count = max(1, interval.n_allocations)
         size = interval.n_bytes // count
         if self._capture.is_mapping(record):
@@ -169,8 +171,6 @@ class Inspector(Windows):
 
 def keep_backward_on_this_thread() -> None:
     """A device's backward pass has a thread of its own, whose stack has no line of the user's."""
-    import torch
-
     if hasattr(torch.autograd, "set_multithreading_enabled"):
         torch.autograd.set_multithreading_enabled(False).__enter__()
 

@@ -10,8 +10,7 @@ from collections import Counter, deque
 from types import FrameType
 from typing import Any, Hashable, Iterator, Tuple
 
-from torchleak.probe.explain.graph import Graph
-from torchleak.probe.explain.growth import Growth
+from torchleak.probe.explain.graph import Gain, ObjectGraph
 from torchleak.probe.internals import graph_age, variables_of, without_torch_overrides
 from torchleak.probe.objects import (
     attribute,
@@ -30,10 +29,10 @@ _MOST_SECONDS = 5.0
 _GRADIENTS = ("torch.autograd.backward", "torch.autograd.grad")
 
 
-class _Slot:
-    """The way to a holder. It is followed afresh each time, since any part may be rebound."""
+class _HolderPath:
+    """The path to a holder. It is followed afresh each time, since any part may be rebound."""
 
-    def __init__(self, graph: Graph, growth: Growth) -> None:
+    def __init__(self, graph: ObjectGraph, growth: Gain) -> None:
         first, *below = graph.path(growth.index)
         self._root = graph.roots[first]
         variables = list(self._root.variables.items())
@@ -74,8 +73,8 @@ class LineWatch:
     def __init__(self) -> None:
         self.calls_model = self.takes_gradient = False
         self._is_on = False
-        self._slots: dict[Hashable, _Slot] = {}
-        self._watched: list[_Slot] = []
+        self._slots: dict[Hashable, _HolderPath] = {}
+        self._watched: list[_HolderPath] = []
         self._seconds = 0.0
         self._last: tuple[int, _Line | None] = (0, None)
         self._before: list[tuple[FrameType, Any]] = []
@@ -84,8 +83,10 @@ class LineWatch:
         for method in ("on_call", "_on_line"):
             compiler.never_compile(self, method)
 
-    def start(self, graph: Graph, growths: list[Growth]) -> None:
-        self._slots = {graph.address(growth.index): _Slot(graph, growth) for growth in growths}
+    def start(self, graph: ObjectGraph, growths: list[Gain]) -> None:
+        self._slots = {
+            graph.address(growth.index): _HolderPath(graph, growth) for growth in growths
+        }
         self._watched, self._seconds = list(self._slots.values()), 0.0
         self._last = threading.get_ident(), _line_of(sys._getframe())
         self._other_tracer = sys.gettrace()
@@ -107,7 +108,7 @@ class LineWatch:
         }
 
     def hold_other_threads(self) -> None:
-        """For good, before their next line of the user's."""
+        """Stops them for good, each before the next line that it runs of the user's code."""
         self._only_thread = threading.get_ident()
         self._trace_running_frames()
         sys.settrace(None)
@@ -139,7 +140,7 @@ class LineWatch:
             self._look(frame.f_back if event == "return" else frame)
 
     def _look(self, following: FrameType | None) -> None:
-        """Whatever has changed is due to the line that began when it last looked."""
+        """Blames whatever has changed since the last call on the line that began then."""
         started, own = time.thread_time(), threading.get_ident()
         thread, line = self._last
         for slot in list(self._watched):

@@ -1,15 +1,13 @@
 """Lets go of a suspect and reads what comes free: the one way to weigh what lies behind it in C++.
 
-This wrecks the workload's state, so it is the last thing that a process does, and none of the
-workload's code runs on the wreck.
+This breaks the workload's state, so it is the last thing that a process does, and none of the
+workload's code runs afterwards.
 """
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import gc
-import sys
 import weakref
 from collections import OrderedDict, deque
 from types import CellType, FunctionType
@@ -20,7 +18,7 @@ import torch
 from torchleak.probe.devices import Device
 from torchleak.probe.explain.roots import Root
 from torchleak.probe.host import open_host
-from torchleak.probe.internals import without_torch_overrides
+from torchleak.probe.internals import clear_variables_holding, without_torch_overrides
 from torchleak.probe.meter import collect
 from torchleak.probe.objects import (
     LRU_CACHE,
@@ -51,14 +49,14 @@ class FreedBytes:
         return self.glance()
 
     def glance(self) -> dict[str, int]:
-        """Garbage included."""
+        """Without a collection, so garbage counts."""
         counters = self._host.read()
         self._device.correct(counters)
         return {**counters, **self._device.read()}
 
 
 class Suspect:
-    """An object to let go of, with the way that it was reached."""
+    """An object to let go of, with the path by which it was reached."""
 
     def __init__(self, path: list[Any]) -> None:
         self._item = path.pop()
@@ -77,11 +75,12 @@ class Suspect:
                 with contextlib.suppress(Exception):
                     _forget(referrer, held)
             for root in roots:
-                _forget_local(root, held)
+                if root.frame:
+                    clear_variables_holding(root.frame, held)
 
 
 def disarm_finalisers() -> None:
-    """One might write a file. Objects whose finaliser cannot be taken away are kept alive."""
+    """A finaliser might write a file. Where it cannot be removed, its object is kept alive."""
     everything = gc.get_objects()
     kinds = {id(type(item)): type(item) for item in everything}
     armed = {key for key, kind in kinds.items() if not _disarm(kind)}
@@ -145,13 +144,3 @@ def _forget(referrer: Any, item: object) -> None:
         if issubclass(type(table), dict):
             for key in [key for key, value in dict.items(table) if value is item]:
                 dict.__setitem__(table, key, None)
-
-
-def _forget_local(root: Root, item: object) -> None:
-    if root.frame is None:
-        return
-    variables = root.frame.f_locals
-    for name in [name for name, value in variables.items() if value is item]:
-        variables[name] = None
-        if sys.version_info < (3, 13):  # where f_locals is only a copy
-            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(root.frame), 0)

@@ -9,7 +9,7 @@ from collections import deque
 from types import FunctionType, GeneratorType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any, Iterator
 
-from torchleak.probe.explain.graph import Graph
+from torchleak.probe.explain.graph import ObjectGraph
 from torchleak.probe.objects import (
     HIDDEN_ATTRIBUTES,
     attribute,
@@ -22,7 +22,7 @@ _LONGEST_TAIL = 6
 _MODULE_TABLES = ("._modules", "._parameters", "._buffers")
 
 
-def chain_to(graph: Graph, index: int, named_up_to: int | None = None) -> list[str]:
+def chain_to(graph: ObjectGraph, index: int, named_up_to: int | None = None) -> list[str]:
     """An expression for the object at `named_up_to`, its type, and the types on to `index`."""
     path = graph.path(index)
     split = len(path) if named_up_to is None else path.index(named_up_to) + 1

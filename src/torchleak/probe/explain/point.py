@@ -14,52 +14,52 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from torchleak.probe.channel import Channel
-from torchleak.probe.explain.stock import Stocktaking
+from torchleak.probe.explain.inspector import IdleObserver
+from torchleak.probe.explain.stock import InventoryTaker
 from torchleak.probe.leaving import tidy_up
 from torchleak.probe.observers import Release, Setting
 from torchleak.probe.origin import origin_of
 from torchleak.probe.program import compiler
 from torchleak.probe.program.events import trace_frame
 from torchleak.probe.sampler import Counter
-from torchleak.protocol.holdings import LookAt
+from torchleak.protocol.inspections import LookAt
 from torchleak.protocol.jobs import FOLDER_VARIABLE
-from torchleak.protocol.messages import Progress, Stopped
+from torchleak.protocol.messages import Stopped
 from torchleak.verdict.judge import MIN_STEPS
 
 _real_path = lru_cache(maxsize=None)(os.path.realpath)
-_waiting: list[_Wait] = []
+_waiting: list[_PointTracer] = []
 
 
 def wait_for_point(task: LookAt) -> None:
     if FOLDER_VARIABLE in os.environ:  # a scenario waits from when its observer is opened
-        _waiting.append(_Wait(task, Channel(os.environ[FOLDER_VARIABLE])))
+        _waiting.append(_PointTracer(task, Channel(os.environ[FOLDER_VARIABLE])))
 
 
-class Onlooker:
-    """A scenario has no end of its own, so it is given a few steps."""
+class PointObserver(IdleObserver):
+    """Ends a scenario after a few steps, since it has no end of its own."""
 
     def __init__(self, setting: Setting) -> None:
-        self._channel = setting.channel
-        self._wait = _waiting[0] if _waiting else _Wait(setting.task, setting.channel)
+        super().__init__(setting)
+        self._wait = _waiting[0] if _waiting else _PointTracer(setting.task, setting.channel)
 
     def tick(self, counter: Counter, release: Release | None = None) -> bool:
-        self._channel.send(Progress())
-        if release:
-            release()
-        return counter.step < MIN_STEPS
+        return super().tick(counter, release) and counter.step < MIN_STEPS
 
     def finish(self, stopped: Stopped) -> NoReturn:
         self._wait.at_end()
-        self._channel.close(stopped)
+        super().finish(stopped)
 
     def notice(self, error: BaseException) -> None:
         self._wait.at_end(error)
 
 
-class _Wait:
+class _PointTracer:
+    """Traces the program until it reaches the breakpoint, or its main file ends."""
+
     def __init__(self, task: LookAt, channel: Channel) -> None:
         self._point, self._channel, self._pid = task.point, channel, os.getpid()
-        self._stocktaking = Stocktaking(task.device, channel)
+        self._inventory = InventoryTaker(task.device, channel)
         self._error: BaseException | None = None
         self._arrival = threading.Lock()
         for method in ("_on_call", "_in_file", "_in_main"):
@@ -73,7 +73,7 @@ class _Wait:
             atexit.register(self.at_end)
 
     def at_end(self, error: BaseException | None = None) -> None:
-        """The process ends here, so that a launcher goes on and nothing runs on the wreck."""
+        """Exits, so that a launcher goes on and no code meets the objects that were let go of."""
         if self._point is None and os.getpid() == self._pid:
             self._take_stock(error)
             tidy_up()
@@ -110,4 +110,4 @@ class _Wait:
         self._arrival.acquire()  # for good: a second thread that arrives waits here
         gc.disable()
         sys.settrace(None)
-        self._stocktaking.report(self._channel, error)
+        self._inventory.report(self._channel, error)

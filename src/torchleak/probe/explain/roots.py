@@ -31,10 +31,10 @@ class Root:
 class Roots:
     roots: list[Root] = field(default_factory=list)
     barriers: list[object] = field(default_factory=list)
-    """Modules and running frames: a way into a root, or into the probe, is no way of holding."""
+    """Modules and running frames: the walk stops at these, which are roots or the probe's."""
     user_modules: set[str] = field(default_factory=set)
     probe_types: set[int] = field(default_factory=set)
-    """By id. Hooks and the builtins lead to their instances, whose growth is not the program's."""
+    """The ids of the probe's classes. Hooks lead to their instances, which are skipped."""
 
 
 def find_roots(error: BaseException | None = None) -> Roots:
@@ -91,7 +91,7 @@ def _add_modules(found: Roots, frames: list[FrameType]) -> None:
 
 
 def _add_scenario(found: Roots, variables: dict[str, Any]) -> None:
-    """The probe keeps these on the user's behalf."""
+    """What `setup` and `step` returned is in the probe's frame, but is the user's."""
     scenario = variables.get("scenario")
     if isinstance(scenario, LoadedScenario):
         names = inspect.signature(scenario.module.step).parameters

@@ -5,15 +5,14 @@ from __future__ import annotations
 import gc
 import os
 from functools import partial
-
-import torch
+from typing import Literal
 
 from torchleak.probe.channel import Channel
 from torchleak.probe.devices import Device, open_device
 from torchleak.probe.explain.cycles import Garbage
 from torchleak.probe.explain.device_trace import live_stacks, record_stacks
-from torchleak.probe.explain.graph import Graph
-from torchleak.probe.explain.host_trace import Capture, NoTracer
+from torchleak.probe.explain.graph import ObjectGraph
+from torchleak.probe.explain.host_trace import MemrayCapture, MemrayMissing
 from torchleak.probe.explain.keeping import LineWatch
 from torchleak.probe.explain.leftovers import has_started_cuda, pinned_bytes
 from torchleak.probe.explain.letting_go import FreedBytes, Suspect, disarm_finalisers, let_go
@@ -21,6 +20,7 @@ from torchleak.probe.explain.naming import chain_to
 from torchleak.probe.explain.roots import Root, find_roots
 from torchleak.probe.failure import summarise
 from torchleak.probe.gpu_use import gpu_use
+from torchleak.probe.internals import clear_cublas_workspaces
 from torchleak.probe.objects import (
     counter_of,
     inspecting,
@@ -28,8 +28,7 @@ from torchleak.probe.objects import (
     storages,
 )
 from torchleak.probe.observers import identify_process
-from torchleak.protocol.findings import LiveStack
-from torchleak.protocol.holdings import Alive, Holding, HoldingKind
+from torchleak.protocol.findings import Alive, LiveHolder, LiveStack
 from torchleak.protocol.messages import Progress
 from torchleak.support.units import KIB, MIB
 
@@ -39,18 +38,18 @@ _LEAST_ON_HOST = {"user": 64 * KIB, "library": 8 * MIB, "cycle": MIB}
 _MOST_TRIALS = 10
 
 
-class Stocktaking:
+class InventoryTaker:
     """Allocations are recorded from the moment that it is made."""
 
     def __init__(self, device_name: str, channel: Channel) -> None:
         self._device_name, self._pid = device_name, os.getpid()
         self._missing: list[str] = []
         self._has_device_stacks = device_name not in ("cpu", "mps") and record_stacks()
-        self._capture: Capture | None = None
+        self._capture: MemrayCapture | None = None
         try:
-            self._capture = Capture(channel, only_totals=True)
+            self._capture = MemrayCapture(channel, only_totals=True)
             self._capture.start()
-        except NoTracer as why:
+        except MemrayMissing as why:
             self._missing.append(f"The sites of host memory are missing: {why}.")
 
     def report(self, channel: Channel, error: BaseException | None) -> None:
@@ -67,18 +66,18 @@ class Stocktaking:
         channel.send(Progress())
 
         meter = FreedBytes(device)
-        holdings = _garbage(meter)
+        holders = _garbage(meter)
         with inspecting():
             variables, roots, pinned = _variables(error)
-        holdings += [holding for holding, _ in variables]
-        holdings.append(Holding("allocator_cache", "device_reserved", cached))
+        holders += [holder for holder, _ in variables]
+        holders.append(LiveHolder("allocator_cache", "device_reserved", cached))
         if in_use and name != "mps":
-            holdings += self._kept_by_cuda(device, pinned)
+            holders += self._kept_by_cuda(device, pinned)
         if counters:
             counters["device_reserved"] = counters[DEVICE] + cached
         raised = summarise(error) if error and not isinstance(error, SystemExit) else None
         found = Alive(
-            identify_process(), holdings, stacks, counters, raised, self._missing, device.notes()
+            identify_process(), holders, stacks, counters, raised, self._missing, device.notes()
         )
         channel.send(found)
 
@@ -98,17 +97,18 @@ class Stocktaking:
             with_mappings=device_name == "cpu" and not has_started_cuda()
         )
 
-    def _kept_by_cuda(self, device: Device, pinned_in_use: int) -> list[Holding]:
+    def _kept_by_cuda(self, device: Device, pinned_in_use: int) -> list[LiveHolder]:
         before = device.read()[DEVICE]
-        getattr(torch._C, "_cuda_clearCublasWorkspaces", bool)()  # they came with torch 1.13
-        holdings = [Holding("cublas", DEVICE, before - device.read()[DEVICE])]
+        if clear_cublas_workspaces.get():
+            clear_cublas_workspaces()
+        holders = [LiveHolder("cublas", DEVICE, before - device.read()[DEVICE])]
         if (taken := pinned_bytes()) is None:
             self._missing.append("The pinned cache is missing: torch shows it from 2.7.")
-            return holdings
-        return [*holdings, Holding("pinned_cache", "pinned", max(0, taken - pinned_in_use))]
+            return holders
+        return [*holders, LiveHolder("pinned_cache", "pinned", max(0, taken - pinned_in_use))]
 
 
-def _garbage(meter: FreedBytes) -> list[Holding]:
+def _garbage(meter: FreedBytes) -> list[LiveHolder]:
     """It is collected here, so that what follows sees only what is really held."""
     before = meter.glance()
     with inspecting():
@@ -117,7 +117,7 @@ def _garbage(meter: FreedBytes) -> list[Holding]:
     gc.garbage.clear()
     after = meter.read()
     return [
-        Holding("cycle", counter, freed, chain, released=True)
+        LiveHolder("cycle", counter, freed, chain, released=True)
         for counter, least in ((HOST, _LEAST_ON_HOST["cycle"]), (DEVICE, 1))
         if (freed := before.get(counter, 0) - after.get(counter, 0)) >= least
     ]
@@ -125,13 +125,13 @@ def _garbage(meter: FreedBytes) -> list[Holding]:
 
 def _variables(
     error: BaseException | None,
-) -> tuple[list[tuple[Holding, Suspect]], list[Root], int]:
-    """Each with the way to let go of it. Also the roots, and the pinned bytes that are in use."""
-    graph = Graph(find_roots(error))
+) -> tuple[list[tuple[LiveHolder, Suspect]], list[Root], int]:
+    """The variables that hold much, the roots, and the pinned bytes that are in use."""
+    graph = ObjectGraph(find_roots(error))
     graph.weigh(DEVICE)
     found = []
     for place, root in graph.roots.items():
-        kind: HoldingKind = "user" if root.origin == "user" else "library"
+        kind: Literal["user", "library"] = "user" if root.origin == "user" else "library"
         for index in graph.tree.children.get(place, ()):
             weight = graph.tree.weight(index)
             sizes = {DEVICE: weight.counted, HOST: weight.total - weight.counted}
@@ -140,33 +140,36 @@ def _variables(
                 chain = tuple(chain_to(graph, heaviest, index))
                 suspect = Suspect([root.variables, graph.objects[index]])
                 for counter, size in sizes.items():
-                    holding = Holding(kind, counter, int(size), chain, root.scope)
-                    holding.has_graph = bool(weight.nodes)
-                    found.append((holding, suspect))
+                    holder = LiveHolder(kind, counter, int(size), chain, root.scope)
+                    holder.has_graph = bool(weight.nodes)
+                    found.append((holder, suspect))
     return found, list(graph.roots.values()), _pinned_in_use(graph) if has_started_cuda() else 0
 
 
-def _pinned_in_use(graph: Graph) -> int:
+def _pinned_in_use(graph: ObjectGraph) -> int:
     on_host = (t for t in graph.objects if is_tensor(t) and counter_of(t) == HOST)
     blocks = {block for t in on_host for block in storages(t) if t.is_pinned()}
     return sum(1 << (size - 1).bit_length() for _, size in blocks)  # as the allocator rounds them
 
 
 def _weigh_by_letting_go(
-    variables: list[tuple[Holding, Suspect]], roots: list[Root], meter: FreedBytes, channel: Channel
+    variables: list[tuple[LiveHolder, Suspect]],
+    roots: list[Root],
+    meter: FreedBytes,
+    channel: Channel,
 ) -> None:
     """An autograd graph's saved tensors can be weighed in no other way."""
-    trials: dict[Suspect, list[Holding]] = {}
-    for holding, suspect in variables:
-        trials.setdefault(suspect, []).append(holding)
-    by_size = sorted(trials, key=lambda suspect: -sum(each.size for each in trials[suspect]))
+    trials: dict[Suspect, list[LiveHolder]] = {}
+    for holder, suspect in variables:
+        trials.setdefault(suspect, []).append(holder)
+    by_size = sorted(trials, key=lambda suspect: -sum(each.bytes for each in trials[suspect]))
     graphs = [suspect for suspect in by_size if trials[suspect][0].has_graph][:_MOST_TRIALS]
     others = [suspect for suspect in by_size[:_MOST_TRIALS] if suspect not in graphs]
     # Memory with several holders comes free with the one that shows most of it.
     for suspect in (*reversed(graphs), *reversed(others)):
         freed = meter.freed_by(partial(let_go, [suspect], roots))
-        for holding in trials[suspect]:
-            amount = freed.get(holding.counter, 0)
-            holding.released = amount > 0.8 * holding.size
-            holding.size = max(holding.size, amount)
+        for holder in trials[suspect]:
+            amount = freed.get(holder.counter, 0)
+            holder.released = amount > 0.8 * holder.bytes
+            holder.bytes = max(holder.bytes, amount)
         channel.send(Progress())

@@ -6,37 +6,38 @@ import contextlib
 import gc
 import os
 import re
-import sys
 import threading
 from collections import Counter, defaultdict
-from typing import Any, Dict, Hashable, Sequence, TypeVar
+from typing import Any, Hashable, Mapping, Sequence, TypeVar
 
-from torchleak.probe.explain.graph import FIXTURES, Graph
+from torchleak.probe.explain.graph import LEAF_TYPES, ObjectGraph
+from torchleak.probe.explain.naming import chain_to
+from torchleak.probe.internals import jit_compilation_unit
 from torchleak.probe.objects import (
     TensorKind,
     attribute,
     is_tensor,
     tensor_kind,
 )
+from torchleak.protocol.findings import Tensors
 
 Key = TypeVar("Key", bound=Hashable)
-Rates = Dict[str, float]
+MOST_TENSOR_KINDS = 30
 _MOST_LISTED = 8
 _MADE_BY_CENSUS = ("torchleak.", "torch.storage")
-# The census's own tables are out of Python's reach too, and it passes over the fixtures.
-_UNTELLING = FIXTURES | {id(kind) for kind in (list, dict, tuple, Counter)}
+# Types that are missing from a census for other reasons: it skips them, or its tables are such.
+_NEVER_OWNERLESS = LEAF_TYPES | {id(kind) for kind in (list, dict, tuple, Counter)}
 
 
-class Tally:
-    def __init__(self, graph: Graph | None) -> None:
+class ObjectCounts:
+    def __init__(self, graph: ObjectGraph | None) -> None:
         everything = gc.get_objects()
-        # A tensor that only C++ keeps alive keeps its Python object too, if it ever had one.
-        found = [item for item in everything if is_tensor(item)]
+        found = list(filter(is_tensor, everything))
         self.tensors = Counter(map(tensor_kind, found))
         self.counts = {
             "descriptors": Counter(_descriptor_targets()),
             "threads": Counter(_without_numbers(thread.name) for thread in threading.enumerate()),
-            "habits": Counter(
+            "symptoms": Counter(
                 gradients_with_graph=sum(map(_gradient_has_graph, found)),
                 jit_functions=_count_jit_functions(),
             ),
@@ -44,18 +45,30 @@ class Tally:
         }
 
 
-def rising_counts(
-    tallies: Sequence[Tally], steps: Sequence[int]
-) -> tuple[Rates, Rates, Rates, Rates]:
-    """Of descriptors, threads, habits and ownerless objects."""
-    descriptors, threads, habits, ownerless = (
-        _rising([tally.counts[topic] for tally in tallies], steps, _MOST_LISTED)
+def rising_counts(tallies: Sequence[ObjectCounts], steps: Sequence[int]) -> dict[str, Any]:
+    """The fields of a Survey that hold counts a step."""
+    return {
+        topic: _rising([tally.counts[topic] for tally in tallies], steps, _MOST_LISTED)
         for topic in tallies[0].counts
-    )
-    return descriptors, threads, habits, ownerless
+    }
 
 
-def rising_tensors(tallies: Sequence[Tally], steps: Sequence[int]) -> dict[TensorKind, float]:
+def describe_tensors(
+    rising: dict[TensorKind, float], graph: ObjectGraph, holder_of: Mapping[int, int | None]
+) -> list[Tensors]:
+    """Names an example of each kind, from among the keys of `holder_of`, by way of its holder."""
+    held = {tensor_kind(graph.objects[i]): i for i in holder_of if is_tensor(graph.objects[i])}
+    rows = []
+    for kind, rate in list(rising.items())[:MOST_TENSOR_KINDS]:
+        example = next((index for like, index in held.items() if matches(kind, like)), None)
+        chain = None if example is None else chain_to(graph, example, holder_of[example])
+        rows.append(Tensors(*kind, rate, chain))
+    return rows
+
+
+def rising_tensors(
+    tallies: Sequence[ObjectCounts], steps: Sequence[int]
+) -> dict[TensorKind, float]:
     """Tensors a step. Where shapes vary from step to step, None stands for the lengths that do."""
     exact = _rising([tally.tensors for tally in tallies], steps)
     rising = {
@@ -97,12 +110,12 @@ def _rising(
     return dict(steady[:most])
 
 
-def _ownerless(everything: list[Any], graph: Graph) -> list[str]:
+def _ownerless(everything: list[Any], graph: ObjectGraph) -> list[str]:
     unreached = [type(item) for item in everything if id(item) not in graph.indices]
     return [
         kind.__name__
         for kind in unreached
-        if id(kind) not in _UNTELLING and not str(kind.__module__).startswith(_MADE_BY_CENSUS)
+        if id(kind) not in _NEVER_OWNERLESS and not str(kind.__module__).startswith(_MADE_BY_CENSUS)
     ]
 
 
@@ -112,7 +125,7 @@ def _gradient_has_graph(tensor: Any) -> bool:
 
 
 def _count_jit_functions() -> int:
-    unit = getattr(sys.modules.get("torch.jit._state"), "_python_cu", None)
+    unit = jit_compilation_unit.get()
     return len(unit.get_functions()) if unit and hasattr(unit, "get_functions") else 0
 
 

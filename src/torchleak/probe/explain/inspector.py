@@ -1,24 +1,40 @@
-"""Steps a workload through its warm-up, then through a few windows with a mark between each two."""
+"""What every inspection shares: it lets a workload warm up, then looks at a few marked steps."""
 
 from __future__ import annotations
 
 import gc
+import importlib
 import time
-from abc import ABC, abstractmethod
 from typing import NoReturn
 
 from torchleak.probe.meter import collect
-from torchleak.probe.observers import Release, Setting
+from torchleak.probe.observers import Observer, Release, Setting
 from torchleak.probe.origin import origin_of
 from torchleak.probe.sampler import Counter
-from torchleak.protocol.findings import Frame, Hurried
-from torchleak.protocol.inspections import Inspect, Reached
+from torchleak.protocol.findings import Frame, ReachedStep
+from torchleak.protocol.inspections import Inspect, MayInspect
 from torchleak.protocol.messages import Final, Progress, Stopped
 from torchleak.verdict.trend import WARM_UP_STEPS
 
 _SECONDS_BETWEEN_EVENTS = 0.25
-# The probe's functions that stand in for one of the program's, and do its work.
+# The probe's wrappers around the program's functions. What they allocate is the program's.
 _STAND_INS = {"__call__", "backward", "__iter__", "__next__", "__anext__", "counted", "exec_module"}
+_INSPECTORS = {
+    "host_trace": "host_trace:HostTracer",
+    "device_trace": "device_trace:DeviceTracer",
+    "pins": "device_trace:PinInspector",
+    "holders": "holders:HolderInspector",
+    "cycles": "cycles:CycleInspector",
+}
+
+
+def open_inspector(setting: Setting) -> Observer:
+    """A shell script may run several programs that look alike. Only one of them is inspected."""
+    if setting.channel.ask(MayInspect()).action == "stop":
+        return IdleObserver(setting)
+    module, name = _INSPECTORS[setting.task.what].split(":")
+    inspector: Observer = getattr(importlib.import_module(f".{module}", __package__), name)(setting)
+    return inspector
 
 
 def is_probes_own(innermost_first: list[tuple[str, str, int]]) -> bool:
@@ -39,12 +55,31 @@ def python_frames(innermost_first: list[tuple[str, str, int]]) -> tuple[Frame, .
     )[::-1]
 
 
-class Windows(ABC):
-    """An observer that follows the controller's plan, and cuts it short only to keep to time."""
+class IdleObserver:
+    """Measures nothing, and tells the controller that the program still runs."""
 
     def __init__(self, setting: Setting) -> None:
-        task: Inspect = setting.task
         self.channel, self.device = setting.channel, setting.device
+
+    def tick(self, counter: Counter, release: Release | None = None) -> bool:
+        self.channel.send(Progress())
+        if release:
+            release()
+        return True
+
+    def finish(self, stopped: Stopped) -> NoReturn:
+        self.channel.close(stopped)
+
+    def notice(self, error: BaseException) -> None:
+        pass
+
+
+class MarkedInspector(IdleObserver):
+    """Calls `mark` after each planned step, or sooner where the time budget runs out."""
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        task: Inspect = setting.task
         self.counter = task.counter
         self.collects = not task.cycle
         self.marks: list[int] = []
@@ -55,15 +90,15 @@ class Windows(ABC):
         self._next_event = 0.0
         self._deadline = float("inf")
 
-    def begin(self) -> None:  # noqa: B027
+    def begin(self) -> None:
         """Called once, when the first steps have done their imports and compilations."""
 
-    @abstractmethod
-    def mark(self) -> None: ...
+    def mark(self) -> None:
+        raise NotImplementedError
 
-    @abstractmethod
     def report(self) -> Final:
         """Called at the last mark, if there were at least two."""
+        raise NotImplementedError
 
     @property
     def at_last_mark(self) -> bool:
@@ -78,8 +113,8 @@ class Windows(ABC):
             self.begin()
             self._deadline = time.monotonic() + 2 * self._budget
         now = time.monotonic()
-        if self._step & (self._step - 1) == 0:
-            self.channel.send(Reached(self._step))
+        if self._step & (self._step - 1) == 0:  # at each power of two
+            self.channel.send(ReachedStep(self._step))
         if now >= self._next_event:
             self._next_event = now + _SECONDS_BETWEEN_EVENTS
             self.channel.send(Progress())
@@ -87,17 +122,13 @@ class Windows(ABC):
                 gc.collect()  # the warm-up's garbage must not pile up
         if self._step >= self._next_mark or now >= self._deadline:
             if self._step < self._next_mark:
-                self.channel.send(Hurried())
+                self.channel.send(ReachedStep(self._step, is_early_mark=True))
             self._take_mark()
         return not self.at_last_mark
 
     def finish(self, stopped: Stopped) -> NoReturn:
-        self.channel.send(Progress())
-        self.channel.send(Reached(self._step))
+        self.channel.send(ReachedStep(self._step))
         self.channel.close(self.report() if len(self.marks) > 1 else stopped)
-
-    def notice(self, error: BaseException) -> None:  # noqa: B027
-        pass
 
     def _take_mark(self) -> None:
         self.device.synchronize()
