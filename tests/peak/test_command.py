@@ -7,11 +7,18 @@ import pytest
 from torchleak.cli.main import main
 from torchleak.measuring.request import Request
 from torchleak.peak.advice import advise
-from torchleak.peak.measure import room_on
-from torchleak.peak.model import Peak, Room, categories
+from torchleak.peak.measure import capacity_on
+from torchleak.peak.model import Capacity, Peak, categories
 from torchleak.protocol.findings import Frame
 from torchleak.protocol.jobs import Identity
-from torchleak.protocol.peak import Habits, Holding, Moment, Point, Profile, Refusal
+from torchleak.protocol.peak import (
+    BlockGroup,
+    FailedRequest,
+    MemoryPractices,
+    Moment,
+    Profile,
+    TimelinePoint,
+)
 from torchleak.report.peak import peak_lines
 from torchleak.report.peak_html import render_page
 from torchleak.report.peak_json import snapshot_file
@@ -50,18 +57,18 @@ def test_a_bad_range_is_refused(text, capsys):
 
 
 def test_the_context_follows_the_capacity_unless_it_is_given():
-    assert room_on("nullcuda", None, None) == Room(16 * GIB, 512 * MIB)
-    assert room_on("nullcuda", 80 * GIB, None).context == 512 * MIB
-    assert room_on("cuda", 8 * GIB, None).context == 256 * MIB
-    assert room_on("nullcuda", 8 * GIB, 0).usable == 8 * GIB
-    assert room_on("cpu", GIB, None) == Room(GIB, 0)
+    assert capacity_on("nullcuda", None, None) == Capacity(16 * GIB, 512 * MIB)
+    assert capacity_on("nullcuda", 80 * GIB, None).context == 512 * MIB
+    assert capacity_on("cuda", 8 * GIB, None).context == 256 * MIB
+    assert capacity_on("nullcuda", 8 * GIB, 0).usable == 8 * GIB
+    assert capacity_on("cpu", GIB, None) == Capacity(GIB, 0)
 
 
 def holding(category, mib, phase="forward", **more):
-    return Holding(category, mib * MIB, 1, SITE, phase, MARKUP, (mib, 2), "float32", **more)
+    return BlockGroup(category, mib * MIB, 1, SITE, phase, MARKUP, (mib, 2), "float32", **more)
 
 
-def peak_of(*holdings, phase="forward", habits=Habits(), refused=None, source=""):  # noqa: B008
+def peak_of(*holdings, phase="forward", practices=MemoryPractices(), refused=None, source=""):  # noqa: B008
     moment = Moment(sum(each.bytes for each in holdings) + 512, 2, phase, SITE, holdings)
     levels = tuple(categories(moment).values())
     profile = Profile(
@@ -70,19 +77,19 @@ def peak_of(*holdings, phase="forward", habits=Habits(), refused=None, source=""
         reserved=moment.allocated,
         steps=3,
         is_rising=False,
-        refusal=refused and Refusal(refused[0], 0, moment.allocated + refused[1], moment),
+        refusal=refused and FailedRequest(refused[0], 0, moment.allocated + refused[1], moment),
         phases={},
-        timeline=(Point("forward", (0,) * 6), Point("backward", levels)),
+        timeline=(TimelinePoint("forward", (0,) * 6), TimelinePoint("backward", levels)),
         highest=levels,
         device_size=None,
         pinned=(),
-        habits=habits,
+        practices=practices,
         doubts=(),
         other_devices=0,
         snapshot=None,
     )
     target = Target(MARKUP, Path(SITE.file), "script", source, "")
-    return Peak(Request(target, "nullcuda"), Room(), "2.8.0", profile, (profile,))
+    return Peak(Request(target, "nullcuda"), Capacity(), "2.8.0", profile, (profile,))
 
 
 def advice_on(*holdings, **options):
@@ -93,14 +100,16 @@ def test_advice_is_given_only_where_it_would_help():
     weights, kept = holding("parameters", 100), holding("activations", 900, is_per_batch=True)
     assert advice_on(weights) == {}
     assert advice_on(weights, kept) == {"checkpointing": 900, "smaller_batch": 450, "autocast": 400}
-    done_already = Habits(autocast=True, checkpoints=True)
-    assert advice_on(weights, kept, habits=done_already) == {"smaller_batch": 450}
+    done_already = MemoryPractices(autocast=True, checkpoints=True)
+    assert advice_on(weights, kept, practices=done_already) == {"smaller_batch": 450}
     assert advice_on(weights, holding("activations", 900, is_unused_graph=True)) == {"no_grad": 900}
 
 
 def test_foreach_is_blamed_only_for_a_peak_in_the_optimizer():
     holdings = holding("parameters", 50), holding("temporaries", 500, "optimizer")
-    assert advice_on(*holdings, phase="optimizer", habits=Habits(foreach=True)) == {"foreach": 400}
+    assert advice_on(*holdings, phase="optimizer", practices=MemoryPractices(foreach=True)) == {
+        "foreach": 400
+    }
     assert advice_on(*holdings, phase="optimizer") == {}
 
 

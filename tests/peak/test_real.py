@@ -9,10 +9,10 @@ import pytest
 from torchleak import nullcuda
 from torchleak.cli.main import main
 from torchleak.measuring.measurer import Measurer
+from torchleak.measuring.peak_supervisor import PeakSupervisor
 from torchleak.measuring.request import Request
-from torchleak.peak.following import PeakSupervisor
 from torchleak.peak.largest import find_largest
-from torchleak.peak.measure import find_peak, room_on
+from torchleak.peak.measure import capacity_on, find_peak
 from torchleak.protocol.peak import FindPeak, Profile
 from torchleak.report.peak_json import peak_json
 from torchleak.support.units import GIB, MIB
@@ -67,7 +67,10 @@ def request_for(source, *arguments, device="nullcuda"):
 @pytest.fixture
 def peak(measurer):
     def run(source, *arguments, device="nullcuda", capacity=None):
-        request, room = request_for(source, *arguments, device=device), room_on(device, capacity, 0)
+        request, room = (
+            request_for(source, *arguments, device=device),
+            capacity_on(device, capacity, 0),
+        )
         return peak_json(find_peak(request, room, measurer, preloads=PRELOADS))
 
     return run
@@ -204,7 +207,7 @@ def test_the_largest_is_decided_by_the_validation_pass(measurer):
         "        with torch.no_grad():\n"
         "            torch.empty(batch, 1 << 30, dtype=torch.uint8, device=device)\n"
     )
-    request, room = request_for(source, "cuda", "{n}"), room_on("nullcuda", None, 0)
+    request, room = request_for(source, "cuda", "{n}"), capacity_on("nullcuda", None, 0)
     search = find_largest(request, room, measurer, 1, 20, snapshot=False)
     assert search.largest == 15
     assert (search.tries[15].fits, search.tries[16].fits) == (True, False)

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchleak.peak.following import Course
-from torchleak.peak.search import bracket, next_number
+from torchleak.measuring.peak_supervisor import PeakProgress
+from torchleak.peak.largest import bracket, next_number
 from torchleak.protocol.peak import Stepped
 from torchleak.verdict.judge import Limits
 from torchleak.verdict.series import Clock, Loop, Pass
@@ -34,7 +34,7 @@ def test_memory_that_is_linear_takes_four_runs():
 
 def steps_followed(sources, *, running=(), hurried=False, mentions=False, **limits):
     """Each step takes a second, and the budget is two."""
-    course = Course(Limits(budget=2, **limits), is_hurried=hurried)
+    course = PeakProgress(Limits(budget=2, **limits), is_hurried=hurried)
     for number, source in enumerate(sources, 1):
         step = Stepped(Clock(source), number, running, source == "model", True, mentions)
         if course.is_enough_with(step, number):

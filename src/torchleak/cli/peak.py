@@ -16,11 +16,11 @@ from torchleak.cli.options import (
 )
 from torchleak.cli.verdicts import mask_for, print_answer
 from torchleak.measuring.measurer import Measurer
+from torchleak.measuring.peak_supervisor import BUDGETS_OF_PATIENCE
 from torchleak.measuring.request import Request
 from torchleak.nullcuda.launch import GENERATIONS, generation_variables
-from torchleak.peak.following import BUDGETS_OF_PATIENCE
-from torchleak.peak.largest import PLACEHOLDER, Search, check_searchable, find_largest
-from torchleak.peak.measure import find_peak, room_on
+from torchleak.peak.largest import PLACEHOLDER, LargestSearch, check_searchable, find_largest
+from torchleak.peak.measure import capacity_on, find_peak
 from torchleak.peak.model import Peak
 from torchleak.report.peak import peak_lines
 from torchleak.report.peak_json import peak_json, snapshot_file
@@ -78,7 +78,7 @@ def run(options: argparse.Namespace) -> int:
     request, search = _read_request(options), None
     if snapshot and request.device in ("cpu", "mps"):
         raise UsageError("--snapshot is the CUDA allocator's; add --device nullcuda or cuda")
-    room = room_on(request.device, options.capacity, options.context)
+    room = capacity_on(request.device, options.capacity, options.context)
     with Measurer(read_torch(options)) as measurer:
         if options.largest:
             check_searchable(request, room)
@@ -117,7 +117,7 @@ def _read_request(options: argparse.Namespace) -> Request:
     return dataclasses.replace(request, target=dataclasses.replace(target, environment=variables))
 
 
-def _write_page(path: Path, peak: Peak, search: Search | None) -> None:
+def _write_page(path: Path, peak: Peak, search: LargestSearch | None) -> None:
     from torchleak.report.peak_html import render_page
 
     text = render_page(peak, search, mask_for(peak.request.target))

@@ -1,23 +1,25 @@
 """The peak of the work: on a GPU the device's, else what the workload allocates on the host."""
 
+import dataclasses
 import functools
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torchleak.measuring.heap_counter import with_heap_counter
 from torchleak.measuring.measurer import Measurer
+from torchleak.measuring.peak_supervisor import PeakSupervisor
 from torchleak.measuring.request import Request
 from torchleak.measuring.stepping import at_timing_size, failure_of, find_stepping, has_failed
 from torchleak.measuring.supervisor import Supervisor
-from torchleak.protocol.costs import FindPeak, PeakSoFar
-from torchleak.protocol.jobs import Reply, TimeImport
-from torchleak.protocol.messages import Message, Timed
+from torchleak.protocol.jobs import TimeImport
+from torchleak.protocol.messages import Timed
+from torchleak.protocol.peak import FindPeak
 from torchleak.support.errors import Unavailable
 from torchleak.support.estimate import RESIDENT_NOISE, Estimate, Unmeasured
 from torchleak.support.progress import log
 from torchleak.support.units import KIB
 from torchleak.targets.catalogue import IMPORT_TORCH
+from torchleak.verdict.judge import MIN_STEPS
 
 # Python's own objects count too, and they differ with its version and with torch's.
 _NOISE_WHEN_COUNTED = 256 * KIB
@@ -26,7 +28,7 @@ _GIVE_BACK_FREED_BLOCKS = {"MALLOC_MMAP_THRESHOLD_": str(128 * KIB)}
 
 
 @dataclass(frozen=True)
-class Peaks:
+class PeakFigures:
     work: Estimate
     resident_bytes: int
     """Of the whole process, imports included."""
@@ -35,10 +37,10 @@ class Peaks:
 def measure_peak(measurer: Measurer, request: Request) -> Estimate | Unmeasured:
     """Bytes, through the first steps or the whole run, of the process that has the most."""
     peaks = measure_peaks(measurer, request)
-    return peaks.work if isinstance(peaks, Peaks) else peaks
+    return peaks.work if isinstance(peaks, PeakFigures) else peaks
 
 
-def measure_peaks(measurer: Measurer, request: Request) -> Peaks | Unmeasured:
+def measure_peaks(measurer: Measurer, request: Request) -> PeakFigures | Unmeasured:
     try:
         if request.target is IMPORT_TORCH:
             return _peaks_of_import(measurer, request)
@@ -47,27 +49,31 @@ def measure_peaks(measurer: Measurer, request: Request) -> Peaks | Unmeasured:
         return Unmeasured("unsupported", str(error))
 
 
-def _peaks_of_steps(measurer: Measurer, request: Request) -> Peaks | Unmeasured:
+def _peaks_of_steps(measurer: Measurer, request: Request) -> PeakFigures | Unmeasured:
     if isinstance(stepping := find_stepping(measurer, request), Unmeasured):
         return stepping
     clock = stepping.clock if stepping.clock and stepping.clock.source != "run" else None
-    job = _PeakSupervisor(request, stepping.processes)
-    measurer.run(FindPeak(clock, stepping.device), job, functools.partial(_launch, stepping.device))
-    if not job.peaks or (has_failed(job) and not job.has_all_peaks):
+    limits = dataclasses.replace(request.limits, budget=0, min_steps=MIN_STEPS)
+    request = dataclasses.replace(request, limits=limits, timeout=request.step_timeout)
+    job = PeakSupervisor(request, stepping.device, processes=stepping.processes)
+    job.repeats = False  # a script with no step of its own is measured over one run
+    task = FindPeak(stepping.device, only_total=True, clock=clock)
+    measurer.run(task, job, functools.partial(_launch, stepping.device))
+    if not (profiles := job.profiles.values()) or (has_failed(job) and not job.is_enough):
         return failure_of(job)
-    highest = max(job.peaks.values(), key=lambda peak: peak.work)
-    noise = _NOISE_WHEN_COUNTED if highest.is_exact else RESIDENT_NOISE
-    resident = max(peak.resident for peak in job.peaks.values())
-    return Peaks(Estimate.around(highest.work, noise), resident)
+    highest = max(profiles, key=lambda profile: profile.peak.allocated)
+    noise = RESIDENT_NOISE if "resident" in highest.doubts else _NOISE_WHEN_COUNTED
+    resident = max(profile.resident for profile in profiles)
+    return PeakFigures(Estimate.around(highest.peak.allocated, noise), resident)
 
 
-def _peaks_of_import(measurer: Measurer, request: Request) -> Peaks | Unmeasured:
+def _peaks_of_import(measurer: Measurer, request: Request) -> PeakFigures | Unmeasured:
     for _ in range(2):  # the first compiles bytecode
         measurer.run(TimeImport(), job := Supervisor(request))
         if not (timed := job.last(Timed)):
             return failure_of(job)
         resident = timed.peak_resident_bytes
-    return Peaks(Estimate.around(resident, RESIDENT_NOISE), resident)
+    return PeakFigures(Estimate.around(resident, RESIDENT_NOISE), resident)
 
 
 def _launch(device: str, variables: Mapping[str, str]) -> dict[str, str]:
@@ -82,30 +88,3 @@ def _launch(device: str, variables: Mapping[str, str]) -> dict[str, str]:
 @functools.cache
 def _say_once(warning: str) -> None:
     log.warning(warning)
-
-
-class _PeakSupervisor(Supervisor):
-    def __init__(self, request: Request, processes: int) -> None:
-        super().__init__(request)
-        self.peaks: dict[int, PeakSoFar] = {}
-        self._processes = processes
-        self._first_done_at: float | None = None
-
-    @property
-    def has_all_peaks(self) -> bool:
-        return sum(peak.is_last for peak in self.peaks.values()) >= self._processes
-
-    def hear(self, pid: int, message: Message) -> Reply | None:
-        if isinstance(message, PeakSoFar) and not (pid in self.peaks and self.peaks[pid].is_last):
-            self.peaks[pid] = message
-            self.stepping.add(pid)
-            if message.is_last and self._first_done_at is None:
-                self._first_done_at = time.monotonic()
-        return super().hear(pid, message)
-
-    def is_time_to_kill(self) -> bool:
-        waited = time.monotonic() - self._first_done_at if self._first_done_at else 0.0
-        is_program = self.request.target.kind != "scenario"  # a scenario ends by itself
-        if is_program and (self.has_all_peaks or waited > self.request.limits.budget):
-            self.stop()
-        return super().is_time_to_kill()

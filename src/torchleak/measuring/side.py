@@ -14,9 +14,9 @@ from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
 from torchleak.measuring.stepping import Stepping, failure_of, has_failed
 from torchleak.measuring.supervisor import Supervisor
-from torchleak.protocol.costs import TakeTurns, Turn
 from torchleak.protocol.jobs import CHANGED_FILE, Reply, TimeImport
 from torchleak.protocol.messages import Message, Timed
+from torchleak.protocol.turns import TakeTurns, Turn
 from torchleak.support.errors import Unavailable
 from torchleak.support.estimate import Unmeasured
 from torchleak.support.units import GIB, MIB

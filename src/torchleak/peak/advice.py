@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from torchleak.peak.model import Peak, add_up, categories
-from torchleak.protocol.peak import Holding, Moment, PinnedSegment, Profile
+from torchleak.protocol.peak import BlockGroup, Moment, PinnedSegment, Profile
 from torchleak.support.units import MIB, format_bytes
 
 EXPANDABLE = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
@@ -41,17 +41,17 @@ def pinned_segments(profile: Profile) -> list[PinnedSegment]:
 
 
 def _on_tensors(profile: Profile, moment: Moment, peak: Peak) -> Iterator[Advice]:
-    def total(wanted: Callable[[Holding], object]) -> int:
+    def total(wanted: Callable[[BlockGroup], object]) -> int:
         return sum(holding.bytes for holding in moment.holdings if wanted(holding))
 
-    def where(wanted: Callable[[Holding], object]) -> str:
+    def where(wanted: Callable[[BlockGroup], object]) -> str:
         sites = add_up(filter(wanted, moment.holdings), lambda holding: holding.site)
         return f" at {os.path.basename(sites[0][0].file)}:{sites[0][0].line}" if sites else ""
 
-    def is_used(holding: Holding) -> bool:
+    def is_used(holding: BlockGroup) -> bool:
         return holding.category == "activations" and not holding.is_unused_graph
 
-    habits, sizes = profile.habits, categories(moment)
+    practices, sizes = profile.practices, categories(moment)
     yield Advice(
         "no_grad",
         total(lambda h: h.is_unused_graph),
@@ -60,14 +60,14 @@ def _on_tensors(profile: Profile, moment: Moment, peak: Peak) -> Iterator[Advice
     )
     keep = ", and accumulate gradients to keep its effect" if total(is_used) else ""
     yield Advice("smaller_batch", total(lambda h: h.is_per_batch) // 2, f"Halve the batch{keep}.")
-    if not habits.checkpoints:
+    if not practices.checkpoints:
         yield Advice(
             "checkpointing",
             total(lambda h: is_used(h) and h.module),
             "Checkpoint the model's blocks with torch.utils.checkpoint: their activations are then "
             "computed again in backward, and not kept.",
         )
-    if not habits.autocast and peak.request.device != "cpu":
+    if not practices.autocast and peak.request.device != "cpu":
         # Losses stay in float32, and each weight gains a copy of half its size.
         halved = total(lambda h: is_used(h) and h.module and h.dtype == "float32") // 2
         yield Advice(
@@ -82,7 +82,7 @@ def _on_tensors(profile: Profile, moment: Moment, peak: Peak) -> Iterator[Advice
             f"Delete the model's output, made{where(lambda h: h.is_spare_output)}, once the loss "
             "is computed: backward does not need it.",
         )
-    if moment.phase == "optimizer" and habits.foreach:
+    if moment.phase == "optimizer" and practices.foreach:
         scratch = total(lambda h: h.category == "temporaries" and h.phase == "optimizer")
         one = max((h.size for h in moment.holdings if h.category == "parameters"), default=0)
         yield Advice(
@@ -100,7 +100,7 @@ def _on_tensors(profile: Profile, moment: Moment, peak: Peak) -> Iterator[Advice
 
 
 def _on_allocator(profile: Profile) -> Iterator[Advice]:
-    if profile.habits.expandable_segments:
+    if profile.practices.expandable_segments:
         return
     setting = f"Set {EXPANDABLE}"
     if refusal := profile.refusal:

@@ -2,23 +2,25 @@
 
 import ast
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
 from torchleak.peak.measure import find_peak, likely_device
-from torchleak.peak.model import Peak, Room
-from torchleak.peak.search import bracket, next_number
+from torchleak.peak.model import Capacity, Peak
 from torchleak.support.errors import UsageError
 from torchleak.support.progress import log
 from torchleak.support.units import format_bytes
 from torchleak.targets.needs import environment
 
 PLACEHOLDER = "{n}"
+# A straight line guides at most this many tries. Until there is one, the number is multiplied.
+_GUESSES, _FIRST_STRIDE = 8, 4
 
 
 @dataclass(frozen=True)
-class Search:
+class LargestSearch:
     low: int
     high: int
     largest: int | None
@@ -27,7 +29,7 @@ class Search:
     """Of the largest; failing that, of the try that ended the search."""
 
 
-def check_searchable(request: Request, room: Room) -> None:
+def check_searchable(request: Request, room: Capacity) -> None:
     if not any(PLACEHOLDER in word for word in request.target.arguments):
         raise UsageError(
             f"--largest replaces {PLACEHOLDER} in the program's arguments, and there is none; "
@@ -36,16 +38,16 @@ def check_searchable(request: Request, room: Room) -> None:
     _check_limited(likely_device(request), room)
 
 
-def _check_limited(device: str, room: Room) -> None:
+def _check_limited(device: str, room: Capacity) -> None:
     if room.capacity is None and device != "cuda":
         raise UsageError(f"--largest needs a limit on {device}; add --capacity SIZE")
 
 
 def find_largest(
-    request: Request, room: Room, measurer: Measurer, low: int, high: int, *, snapshot: bool
-) -> Search:
+    request: Request, room: Capacity, measurer: Measurer, low: int, high: int, *, snapshot: bool
+) -> LargestSearch:
     """Short runs narrow it down. The answer is then followed for as long as `peak` always does."""
-    runner = _Runner(request, room, measurer, snapshot)
+    forks = _ForkedTries(request, room, measurer, snapshot)
     tries: dict[int, Peak] = {}
     followed: set[int] = set()
     is_hurried = True
@@ -56,14 +58,14 @@ def find_largest(
         if number is None:
             number = bracket(low, high, needs)[0]
             if number < low:
-                return Search(low, high, None, tries, tries[low])
+                return LargestSearch(low, high, None, tries, tries[low])
             if number in followed:
-                return Search(low, high, number, tries, tries[number])
+                return LargestSearch(low, high, number, tries, tries[number])
             is_hurried = False  # for good: if it fails now, the short runs do not show the peak
-        peak = tries[number] = runner.run(number, is_hurried=is_hurried)
+        peak = tries[number] = forks.run(number, is_hurried=is_hurried)
         if peak.is_error:
             failure = f"with {PLACEHOLDER} as {number}, {peak.failure}"
-            return Search(low, high, None, tries, dataclasses.replace(peak, failure=failure))
+            return LargestSearch(low, high, None, tries, dataclasses.replace(peak, failure=failure))
         room = peak.room
         _check_limited(peak.request.device, room)
         if not (is_hurried and peak.was_stopped and peak.step_source == "optimizer"):
@@ -72,14 +74,48 @@ def find_largest(
         log.info(f"{number}: {outcome if peak.fits else 'does not fit'}")
 
 
+def bracket(low: int, high: int, needs: Mapping[int, int | None]) -> tuple[int, int]:
+    """The greatest that fitted below the least that failed; one beyond the range for none."""
+    failed = min((n for n, need in needs.items() if need is None), default=high + 1)
+    return max((n for n in needs if n < failed), default=low - 1), failed
+
+
+def next_number(low: int, high: int, needs: Mapping[int, int | None], room: int) -> int | None:
+    """`needs` has the bytes that each number took, or None where it did not fit.
+
+    Memory is nearly linear in a batch size, so a line through the last two that fitted is tried
+    first. Where that is wrong, the range is halved. None means that the answer is known.
+    """
+    fitted, failed = bracket(low, high, needs)
+    if failed - fitted == 1:
+        return None
+    if fitted < low:
+        return low
+    middle = (fitted + failed) // 2
+    points = sorted((n, need) for n, need in needs.items() if need is not None and n < failed)
+    if len(needs) >= _GUESSES:
+        return middle
+    if len(points) < 2 or points[-1][1] <= points[-2][1]:
+        return min(max(fitted + 1, fitted * _FIRST_STRIDE), high if failed > high else middle)
+    (before, less), (_, more) = points[-2:]
+    guess = fitted + (room - more) * (fitted - before) // (more - less)
+    if guess < failed or failed > high:
+        return min(max(guess, fitted + 1), high)
+    # The line came close, and the allocator's waste made the difference.
+    is_close = guess - failed <= failed // 8
+    return max(middle, failed - max(1, failed // 16)) if is_close else middle
+
+
 def _need(peak: Peak) -> int | None:
     return peak.profile.peak.allocated if peak.fits and peak.profile else None
 
 
-class _Runner:
+class _ForkedTries:
     """Each try of a script is a fork of one process that has imported torch."""
 
-    def __init__(self, request: Request, room: Room, measurer: Measurer, snapshot: bool) -> None:
+    def __init__(
+        self, request: Request, room: Capacity, measurer: Measurer, snapshot: bool
+    ) -> None:
         self._request, self._room, self._measurer = request, room, measurer
         self._snapshot, self._device = snapshot, likely_device(request)
         self._preloads: tuple[str, ...] = ()

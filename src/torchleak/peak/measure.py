@@ -7,9 +7,9 @@ from torchleak.environments.gpu_driver import may_have_cuda
 from torchleak.measuring.device_use import device_used, notes_on_device
 from torchleak.measuring.failures import uncaught, why_it_failed
 from torchleak.measuring.measurer import Measurer
+from torchleak.measuring.peak_supervisor import PeakSupervisor
 from torchleak.measuring.request import Request
-from torchleak.peak.model import Peak, Room
-from torchleak.peak.refusal import RefusalAwareSupervisor
+from torchleak.peak.model import Capacity, Peak
 from torchleak.protocol.messages import Environment
 from torchleak.protocol.peak import FindPeak, Profile
 from torchleak.support.errors import UsageError
@@ -23,7 +23,7 @@ _CONTEXT_SHARE, _LARGEST_CONTEXT = 32, 512 * MIB
 _LEAST_TIMEOUT = 120.0
 
 
-def room_on(device: str, capacity: int | None, context: int | None) -> Room:
+def capacity_on(device: str, capacity: int | None, context: int | None) -> Capacity:
     if device == "nullcuda":
         capacity = capacity or nullcuda.DEFAULT_CAPACITY
     if capacity is None or device in ("cpu", "mps"):
@@ -32,14 +32,14 @@ def room_on(device: str, capacity: int | None, context: int | None) -> Room:
                 "--context is set aside from a GPU's capacity; add --device nullcuda, or "
                 "--device cuda with --capacity"
             )
-        return Room(capacity)
+        return Capacity(capacity)
     if context is None:
         context = min(_LARGEST_CONTEXT, capacity // _CONTEXT_SHARE) // (2 * MIB) * (2 * MIB)
     if capacity - context < 2 * MIB:
         raise UsageError(
             f"--context leaves nothing of the capacity of {format_bytes(capacity)}; lower it"
         )
-    return Room(capacity, context)
+    return Capacity(capacity, context)
 
 
 def likely_device(request: Request) -> str:
@@ -50,7 +50,7 @@ def likely_device(request: Request) -> str:
 
 def find_peak(
     request: Request,
-    room: Room,
+    room: Capacity,
     measurer: Measurer,
     *,
     snapshot: bool = False,
@@ -70,7 +70,7 @@ def find_peak(
     )
     device, tried, refusal = device or likely_device(request), set(), ""
     while True:
-        job = RefusalAwareSupervisor(request, device, is_hurried=is_hurried)
+        job = PeakSupervisor(request, device, is_hurried=is_hurried)
         limit = room.usable if device == "cuda" else None
         measurer.run(FindPeak(device, limit, snapshot), job, preloads=preloads)
         tried.add(device)
@@ -86,15 +86,16 @@ def find_peak(
         device = used
 
 
-def _read(job: RefusalAwareSupervisor, room: Room, release: str | None, refusal: str) -> Peak:
-    """`refusal` is why it got no further, after the steps that a peak needs."""
+def _read(job: PeakSupervisor, room: Capacity, release: str | None, refusal: str) -> Peak:
+    """`refusal` is what ended the program after it had taken the steps that a peak needs."""
     request, raised = dataclasses.replace(job.request, device=job.device), uncaught(job)
     if request.device in ("cpu", "mps"):
-        room = Room(room.capacity)
-    latest = {pid: message for pid, message in job.messages if isinstance(message, Profile)}
-    profiles = {pid: each for pid, each in latest.items() if each.peak.allocated or each.refusal}
+        room = Capacity(room.capacity)
+    profiles = {
+        pid: each for pid, each in job.profiles.items() if each.peak.allocated or each.refusal
+    }
     pid = max(profiles, key=lambda pid: _need(profiles[pid]), default=0)
-    profile, course = profiles.get(pid), job.courses.get(pid)
+    profile, progress = profiles.get(pid), job.progress.get(pid)
     has_its_figure = job.steps_before_refusal and job.has_reported_since_refusal
     is_cut_short = job.killed_for not in (None, "drive") and not has_its_figure
     has_failed = raised or is_cut_short or (job.status and not job.is_stopping)
@@ -125,8 +126,8 @@ def _read(job: RefusalAwareSupervisor, room: Room, release: str | None, refusal:
         fits,
         failure,
         raised.traceback if raised else "",
-        course.source if course else None,
-        bool(was_stopped and course and course.trains and not course.saw_validation),
+        progress.source if progress else None,
+        bool(was_stopped and progress and progress.trains and not progress.saw_validation),
         was_stopped,
         job.output,
         (*notes_on_device(job), *notes),
@@ -137,7 +138,7 @@ def _need(profile: Profile) -> tuple[bool, int]:
     return profile.refusal is not None, profile.peak.allocated
 
 
-def _why_nothing_was_seen(job: RefusalAwareSupervisor) -> str:
+def _why_nothing_was_seen(job: PeakSupervisor) -> str:
     if job.killed_for or not job.last(Environment):
         return why_it_failed(job)
     way_out = "" if job.device == "cpu" else "; move the model there, or pass --device cpu"

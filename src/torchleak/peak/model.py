@@ -7,13 +7,13 @@ from typing import TypeVar
 
 from torchleak.measuring.output import Output
 from torchleak.measuring.request import Request
-from torchleak.protocol.peak import CATEGORIES, Holding, Moment, Profile
+from torchleak.protocol.peak import CATEGORIES, BlockGroup, Moment, Profile
 
 K = TypeVar("K")
 
 
 @dataclass(frozen=True)
-class Room:
+class Capacity:
     capacity: int | None = None
     context: int = 0
     """Set aside for what a real device takes before the first tensor."""
@@ -27,7 +27,7 @@ class Room:
 class Peak:
     request: Request
     """With the device that was measured."""
-    room: Room
+    room: Capacity
     torch: str | None = None
     profile: Profile | None = None
     """Of the process that ran out of memory, or else of the fullest."""
@@ -62,7 +62,9 @@ def categories(moment: Moment) -> dict[str, int]:
     return sizes
 
 
-def add_up(holdings: Iterable[Holding], key: Callable[[Holding], K | None]) -> list[tuple[K, int]]:
+def add_up(
+    holdings: Iterable[BlockGroup], key: Callable[[BlockGroup], K | None]
+) -> list[tuple[K, int]]:
     """Largest first. Those with no key are left out."""
     sizes: Counter[K] = Counter()
     for holding in holdings:

@@ -15,9 +15,9 @@ from torchleak.probe.devices import open_device
 from torchleak.probe.observers import Release, Setting, identify_process
 from torchleak.probe.processes import has_children
 from torchleak.probe.sampler import Counter
-from torchleak.protocol.costs import TakeTurns, Turn
 from torchleak.protocol.jobs import FOLDER_VARIABLE
 from torchleak.protocol.messages import Progress, Stopped
+from torchleak.protocol.turns import TakeTurns, Turn
 
 
 class Stopwatch:

@@ -24,9 +24,19 @@ class FindPeak(Task):
     limit: int | None = None
     """The most that a real GPU's allocator may reserve."""
     snapshot: bool = False
-    exact_heap = False
+    only_total: bool = False
+    """The figure that a history stores. No hooks are installed, so it has no parts."""
+    clock: Clock | None = None
+    """With `only_total`, the steps that count. None means the whole run."""
     observer = "peak.observer:PeakObserver"
     at_import = "peak.observer:start"
+
+    @property
+    def exact_heap(self) -> bool:  # type: ignore[override]
+        return self.only_total
+
+    def wants(self, clock: Clock, process: Identity) -> bool:
+        return not self.only_total or clock == self.clock
 
 
 @dataclass(frozen=True)
@@ -42,16 +52,16 @@ class Stepped(Question):
 
 
 @dataclass(frozen=True)
-class Holding:
+class BlockGroup:
     """Blocks that are alike in every way, and alive at one moment."""
 
     category: str
     size: int
-    """Of each, as it was asked for."""
+    """Of each block, before the allocator rounds it."""
     count: int
     site: Frame | None
     phase: Phase
-    """In which they were made."""
+    """The one in which they were made."""
     module: str | None
     shape: tuple[int, ...] | None
     dtype: str | None
@@ -70,15 +80,15 @@ class Holding:
 @dataclass(frozen=True)
 class Moment:
     allocated: int
-    """What the holdings leave of it is the allocator's rounding, or was not traced."""
+    """It exceeds the sum of the holdings by the allocator's rounding, and by untraced blocks."""
     step: int
     phase: Phase | None
     site: Frame | None
-    holdings: tuple[Holding, ...]
+    holdings: tuple[BlockGroup, ...]
 
 
 @dataclass(frozen=True)
-class Refusal:
+class FailedRequest:
     """A request that the device could not meet."""
 
     requested: int
@@ -91,20 +101,20 @@ class Refusal:
 class PinnedSegment:
     size: int
     allocated: int
-    pin: Holding
+    pin: BlockGroup
     """Its largest live block."""
 
 
 @dataclass(frozen=True)
-class Point:
+class TimelinePoint:
     phase: Phase
     levels: tuple[int, ...]
     """In the order of CATEGORIES."""
 
 
 @dataclass(frozen=True)
-class Habits:
-    """What the program does already, and so needs no advice on."""
+class MemoryPractices:
+    """How the program already treats memory. Advice depends on it."""
 
     autocast: bool = False
     checkpoints: bool = False
@@ -122,16 +132,18 @@ class Profile(Message):
     steps: int
     is_rising: bool
     """The last steps each ended with more than the one before."""
-    refusal: Refusal | None
+    refusal: FailedRequest | None
     phases: dict[Phase, int]
     """The highest level in each."""
-    timeline: tuple[Point, ...]
+    timeline: tuple[TimelinePoint, ...]
     """Over the step that ran out of memory, or else that of the peak."""
     highest: tuple[int, ...]
     """Each category's own highest level in that step."""
     device_size: int | None
     pinned: tuple[PinnedSegment, ...]
-    habits: Habits
+    practices: MemoryPractices
     doubts: tuple[Doubt, ...]
     other_devices: int
     snapshot: dict[str, Any] | None
+    resident: int = 0
+    """The peak of the whole process, imports included."""

@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from torchleak.measuring.peak_supervisor import LEAST_STEPS
 from torchleak.peak.advice import EXPANDABLE, advise, pinned_segments
-from torchleak.peak.following import LEAST_STEPS
-from torchleak.peak.largest import PLACEHOLDER, Search
+from torchleak.peak.largest import PLACEHOLDER, LargestSearch
 from torchleak.peak.model import Peak, add_up, categories, highest_in_step
 from torchleak.protocol.findings import Frame
-from torchleak.protocol.peak import Doubt, Holding, Moment, Phase, Profile
+from torchleak.protocol.peak import BlockGroup, Doubt, Moment, Phase, Profile
 from torchleak.report.lines import Lines, line
 from torchleak.support.units import format_bytes
 
@@ -48,7 +48,7 @@ _DOUBTS: dict[Doubt, str] = {
 
 
 @dataclass(frozen=True)
-class Row:
+class SizeRow:
     size: int
     text: str
     code: str = ""
@@ -76,7 +76,7 @@ def headline(peak: Peak) -> str:
     return size + fate
 
 
-def search_headline(search: Search) -> str:
+def search_headline(search: LargestSearch) -> str:
     if search.largest is None:
         return f"no {PLACEHOLDER} from {search.low} to {search.high} fits"
     if search.largest == search.high:
@@ -84,7 +84,7 @@ def search_headline(search: Search) -> str:
     return f"largest {search.largest}: it was seen to fit, and {search.largest + 1} to fail"
 
 
-def search_facts(search: Search) -> Iterator[str]:
+def search_facts(search: LargestSearch) -> Iterator[str]:
     """Why the next number failed, if that was not for want of memory alone."""
     beyond = search.largest is not None and search.tries.get(search.largest + 1)
     for each in advise(beyond) if beyond else ():
@@ -146,7 +146,7 @@ def notes(peak: Peak) -> Iterator[str]:
         yield f"This is the first GPU that the process used. It used {profile.other_devices} more."
 
 
-def tables(peak: Peak) -> Iterator[tuple[str, list[Row]]]:
+def tables(peak: Peak) -> Iterator[tuple[str, list[SizeRow]]]:
     profile, moment = peak.profile, peak.shown
     if profile is None or moment is None or not moment.holdings:
         return
@@ -155,19 +155,22 @@ def tables(peak: Peak) -> Iterator[tuple[str, list[Row]]]:
     for name, size in categories(moment).items():
         is_lower = name in ("gradients", "activations") and highest[name] > 1.1 * size
         elsewhere = f" ({format_bytes(highest[name])} elsewhere in the step)" if is_lower else ""
-        rows.append(Row(size, CATEGORY_NAMES[name] + elsewhere))
+        rows.append(SizeRow(size, CATEGORY_NAMES[name] + elsewhere))
     yield f"Alive {'when the request failed' if profile.refusal else 'at the peak'}", rows
     sites = add_up(holdings, lambda holding: holding.site)
     yield (
         "By line",
-        [Row(size, place(site), target.source_line(site.file, site.line)) for site, size in sites],
+        [
+            SizeRow(size, place(site), target.source_line(site.file, site.line))
+            for site, size in sites
+        ],
     )
     if modules := add_up(holdings, lambda holding: holding.module):
-        yield "By module", [Row(size, name) for name, size in modules]
-    yield "Largest tensors", [Row(holding.size, _tensor(holding)) for holding in holdings]
+        yield "By module", [SizeRow(size, name) for name, size in modules]
+    yield "Largest tensors", [SizeRow(holding.size, _tensor(holding)) for holding in holdings]
     if pinned := pinned_segments(profile):
         rows = [
-            Row(
+            SizeRow(
                 each.size - each.allocated,
                 f"free in a segment of {format_bytes(each.size)}, pinned by "
                 f"{format_bytes(each.pin.size)}: {_tensor(each.pin)}",
@@ -177,7 +180,7 @@ def tables(peak: Peak) -> Iterator[tuple[str, list[Row]]]:
         yield f"Stranded {'then' if profile.refusal else 'between steps'}", rows
 
 
-def peak_lines(peak: Peak, search: Search | None = None) -> Lines:
+def peak_lines(peak: Peak, search: LargestSearch | None = None) -> Lines:
     yield line(heading(peak))
     if search and not peak.is_error:
         yield line(search_headline(search), "bold green" if search.largest else "bold red")
@@ -208,7 +211,7 @@ def _when(moment: Moment) -> str:
     return f"{_PHASES[moment.phase]}{step}, at {place(moment.site)}"
 
 
-def _tensor(holding: Holding) -> str:
+def _tensor(holding: BlockGroup) -> str:
     count = f"{holding.count} of " if holding.count > 1 else ""
     shape = "unknown shape" if holding.shape is None else f"{list(holding.shape)} {holding.dtype}"
     module = f" in {holding.module}" if holding.module else ""

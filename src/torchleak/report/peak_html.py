@@ -4,9 +4,9 @@ import itertools
 from dataclasses import dataclass
 
 from torchleak.peak.advice import advise
-from torchleak.peak.largest import Search
+from torchleak.peak.largest import LargestSearch
 from torchleak.peak.model import Peak
-from torchleak.protocol.peak import CATEGORIES, Point
+from torchleak.protocol.peak import CATEGORIES, TimelinePoint
 from torchleak.report import peak as wording
 from torchleak.report.pages import render_template
 from torchleak.support.masking import Mask
@@ -26,7 +26,7 @@ class Chart:
     peak_at: float
 
 
-def render_page(peak: Peak, search: Search | None, mask: Mask) -> str:
+def render_page(peak: Peak, search: LargestSearch | None, mask: Mask) -> str:
     timeline = peak.profile.timeline if peak.profile else ()
     return render_template(
         "peak.html.j2",
@@ -40,7 +40,7 @@ def render_page(peak: Peak, search: Search | None, mask: Mask) -> str:
     )
 
 
-def _chart(timeline: tuple[Point, ...]) -> Chart:
+def _chart(timeline: tuple[TimelinePoint, ...]) -> Chart:
     highest = max(timeline, key=lambda point: sum(point.levels))
     top, count = max(1, sum(highest.levels)), len(timeline)
 

@@ -6,10 +6,10 @@ import pickle
 from typing import Any
 
 from torchleak.peak.advice import advise, pinned_segments
-from torchleak.peak.largest import Search
+from torchleak.peak.largest import LargestSearch
 from torchleak.peak.model import Peak, add_up, categories, highest_in_step
 from torchleak.protocol.findings import Frame
-from torchleak.protocol.peak import Holding, Moment, Profile
+from torchleak.protocol.peak import BlockGroup, Moment, Profile
 from torchleak.report.peak import notes, reasons_to_doubt, search_facts
 from torchleak.support.masking import Mask
 from torchleak.targets.target import Target
@@ -18,7 +18,7 @@ _MOST_TENSORS = 20
 _NOTHING = Moment(0, 0, None, None, ())
 
 
-def peak_json(peak: Peak, search: Search | None = None) -> dict[str, Any]:
+def peak_json(peak: Peak, search: LargestSearch | None = None) -> dict[str, Any]:
     request, profile = peak.request, peak.profile
     fields = {
         "scenario": request.target.name,
@@ -109,7 +109,7 @@ def _place(site: Frame | None) -> dict[str, Any]:
     return {"file": site and site.file, "line": site and site.line}
 
 
-def _tensor(holding: Holding) -> dict[str, Any]:
+def _tensor(holding: BlockGroup) -> dict[str, Any]:
     return {
         "bytes": holding.size,
         "count": holding.count,

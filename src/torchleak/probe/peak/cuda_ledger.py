@@ -8,10 +8,12 @@ import re
 import sys
 import threading
 from collections import deque
+from itertools import accumulate
 from typing import Any, Callable
 
 import torch
 
+from torchleak.probe import internals
 from torchleak.probe.objects import (
     collector_paused,
 )
@@ -19,10 +21,9 @@ from torchleak.probe.peak.ledger import (
     TORCH,
     Block,
     Context,
-    Denial,
-    Label,
+    DeniedRequest,
     Ledger,
-    Pinned,
+    TensorLabel,
     calls_from,
     site_of,
 )
@@ -37,7 +38,7 @@ _CALLS_CUDNN = re.compile(r"\bconv(_transpose)?[123]d\(|\bconvolution\(|_VF\.(ls
 
 
 class CudaLedger(Ledger):
-    """The history is read between steps. Until then, what hooks say waits with its time."""
+    """The history is read between steps. Until then, labels and phases queue with their time."""
 
     device_type = "cuda"
 
@@ -45,19 +46,18 @@ class CudaLedger(Ledger):
         super().__init__()
         self._task = task
         self.on_denial: Callable[[], None] = lambda: None
-        self.has_expandable_segments = False
-        self._record = getattr(torch.cuda.memory, "_record_memory_history", None)
+        self._record = internals.record_memory_history.get()
         self._is_recording = False
         self._index: int | None = None
         self._limited: set[int] = set()
-        self._offset = self._peak = self._reserved = 0
-        self._waiting: deque[tuple[int, Context | list[Label]]] = deque()
+        self._offset = self.reserved = 0
+        self._waiting: deque[tuple[int, Context | list[TensorLabel]]] = deque()
         self._context_then = Context()
         self._lines: set[tuple[str, int]] = set()
         self._traces: deque[list[Any]] = deque(maxlen=_STEPS_IN_A_SNAPSHOT)
         self._reading = threading.RLock()
         # Not now: the program may have to choose its GPU, or to fork, first.
-        torch.cuda._lazy_call(self._begin)
+        internals.when_cuda_starts(self._begin)
 
     def now(self) -> int:
         stats = self._stats()
@@ -68,71 +68,55 @@ class CudaLedger(Ledger):
         super().enter(context)
         self._waiting.append((self.now(), context))
 
-    def peak_bytes(self) -> int:
-        self._note_peaks()
-        return self._peak
-
-    def reserved_bytes(self) -> int:
-        self._note_peaks()
-        return self._reserved
-
-    def device_size(self) -> int | None:
-        return (
-            None
-            if self._index is None
-            else int(torch.cuda.get_device_properties(self._index).total_memory)
-        )
-
-    def other_devices(self) -> int:
-        return max(0, len(self._in_use()) - 1)
-
     def catch_up(self) -> None:
         for index in self._in_use() if self._task.limit else ():
             self._limit(index)
         if self._is_recording and self.now() != self.clock:
             self._read_history()
-        self._hear_until(sys.maxsize)
+        self._apply_queue_until(sys.maxsize)
+        self._note_totals()
 
     def _begin(self) -> None:
         if torch.cuda.device_count() == 1:
             self._limit(0)
-        self._survive("_cuda_resetPeakMemoryStats")
-        self._survive("_cuda_resetAccumulatedMemoryStats")
+        self._outlast_reset(internals.reset_peak_statistics)
+        self._outlast_reset(internals.reset_total_statistics)
         if TORCH >= (2, 1) and torch.cuda.get_allocator_backend() == "native":
             self._restart_history()
             self._is_recording = True
-            torch._C._cuda_attach_out_of_memory_observer(self._denied)
+            internals.on_out_of_memory(self._denied)
             # The program's own call would clear the history, or end it.
-            torch.cuda.memory._record_memory_history = lambda *args, **kwargs: None
+            internals.record_memory_history.replace(lambda *args, **kwargs: None)
             if torch.cuda.is_initialized():
                 self._offset -= self.now()
 
     def _limit(self, index: int) -> None:
-        """It selects that GPU and makes a context there, so of several only one in use is told."""
+        """Setting a limit makes a context on that GPU, so it is only done for GPUs in use."""
         if self._task.limit and index not in self._limited:
             self._limited.add(index)
             total = torch.cuda.get_device_properties(index).total_memory
-            current = torch._C._cuda_getDevice()
+            current = internals.current_gpu()
             with torch.cuda.device(index) if index != current else contextlib.nullcontext():
-                torch._C._cuda_setMemoryFraction(min(1.0, self._task.limit / total), index)
+                internals.set_memory_fraction(min(1.0, self._task.limit / total), index)
 
-    def _survive(self, name: str) -> None:
+    def _outlast_reset(self, name: internals.PrivateName) -> None:
         """The program may reset the counters that are read here."""
-        original = getattr(torch._C, name)
+        original = name.get()
 
         def reset(*args: Any) -> None:
-            self._note_peaks()
+            self._note_totals()
             before = self.now()
             original(*args)
             self._offset += before - self.now()
 
-        setattr(torch._C, name, reset)
+        name.replace(reset)
 
-    def _note_peaks(self) -> None:
-        stats = self._stats()
-        if stats:
-            self._peak = max(self._peak, stats["allocated_bytes"]["all"]["peak"])
-            self._reserved = max(self._reserved, stats["reserved_bytes"]["all"]["peak"])
+    def _note_totals(self) -> None:
+        if stats := self._stats():
+            self.peak = max(self.peak, stats["allocated_bytes"]["all"]["peak"])
+            self.reserved = max(self.reserved or 0, stats["reserved_bytes"]["all"]["peak"])
+            self.device_size = torch.cuda.get_device_properties(self._index).total_memory
+            self.other_devices = max(0, len(self._in_use()) - 1)
 
     def _in_use(self) -> list[int]:
         count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
@@ -144,12 +128,12 @@ class CudaLedger(Ledger):
         if self._index is None:
             return None
         self._limit(self._index)
-        return torch._C._cuda_memoryStats(self._index)
+        return internals.cuda_statistics(self._index)
 
-    def _apply(self, labels: list[Label]) -> None:
+    def _apply(self, labels: list[TensorLabel]) -> None:
         self._waiting.append((self.now(), labels))
 
-    def _hear_until(self, time: int) -> None:
+    def _apply_queue_until(self, time: int) -> None:
         while self._waiting and self._waiting[0][0] <= time:
             said = self._waiting.popleft()[1]
             if isinstance(said, Context):
@@ -158,7 +142,6 @@ class CudaLedger(Ledger):
                 super()._apply(said)
 
     def _restart_history(self) -> None:
-        assert self._record is not None
         self._record(None)
         self._record("all", context="alloc", stacks="python", max_entries=_MOST_ENTRIES)
 
@@ -170,20 +153,17 @@ class CudaLedger(Ledger):
             self.on_denial()
             site = site_of(calls_from(sys._getframe()), self.context.site)
             request = Block(size, self.now(), site, self.context)
-            allocated, reserved = (
-                torch.cuda.memory_allocated(index),
-                torch.cuda.memory_reserved(index),
-            )
-            free = min(
-                torch.cuda.mem_get_info(index)[0], (self._task.limit or sys.maxsize) - reserved
-            )
-            self.denial = Denial(request, allocated, reserved, free)
+            allocated = torch.cuda.memory_allocated(index)
+            reserved = torch.cuda.memory_reserved(index)
+            allowed = (self._task.limit or sys.maxsize) - reserved
+            free = min(torch.cuda.mem_get_info(index)[0], allowed)
+            self.denial = DeniedRequest(request, allocated, reserved, free)
             self._read_history(is_denial=True)
 
     def _read_history(self, *, is_denial: bool = False) -> None:
         with self._reading:
             with collector_paused():  # what it freed between these calls would be in no history
-                snapshot = torch.cuda.memory._snapshot()
+                snapshot = internals.snapshot_with_history()
                 self._restart_history()
                 now = self.now()
             top, trace = self.top, snapshot["device_traces"][self._index]
@@ -204,38 +184,32 @@ class CudaLedger(Ledger):
         for entry in trace:
             action = entry["action"]
             if action == "alloc":
-                self._hear_until(self.clock)
+                self._apply_queue_until(self.clock)
                 frames, context = entry.get("frames") or (), self._context_then
                 calls = ((frame["name"], frame["filename"], frame["line"]) for frame in frames)
                 self._allocate(entry["addr"], entry["size"], site_of(calls, context.site), context)
                 lines.update((frame["filename"], frame["line"]) for frame in frames[:_INNER_FRAMES])
             elif action == "free_requested":
-                self._hear_until(self.clock)
+                self._apply_queue_until(self.clock)
                 self._free(entry["addr"])
-        self._hear_until(self.clock)
+        self._apply_queue_until(self.clock)
         if self._task.device == "nullcuda":
             if any(_CALLS_CUDNN.search(linecache.getline(*line)) for line in lines - self._lines):
                 self.doubts.add("cudnn")
             self._lines |= lines
 
     def _find_pinned(self, segments: list[dict[str, Any]], *, replace: bool) -> None:
-        """Keeps those of the moment that had the worst one."""
+        """Keeps the part-used segments of the moment at which one of them stranded most."""
         found = []
         for segment in segments:
             self.has_expandable_segments |= bool(segment.get("is_expandable"))
             size, allocated = segment["total_size"], segment["allocated_size"]
             if segment["device"] == self._index and 0 < allocated < size:
-                address, blocks = segment["address"], []
-                for block in segment["blocks"]:
-                    if address in self.live:
-                        blocks.append(self.live[address])
-                    address += block["size"]
+                sizes = (block["size"] for block in segment["blocks"][:-1])
+                starts = accumulate(sizes, initial=segment["address"])
+                blocks = [self.live[start] for start in starts if start in self.live]
                 if blocks and not segment.get("is_expandable"):
-                    found.append(Pinned(size, allocated, max(blocks, key=lambda b: b.size)))
-        found.sort(key=_stranded, reverse=True)
-        if replace or sum(map(_stranded, found[:1])) > sum(map(_stranded, self.pinned[:1])):
+                    found.append((size - allocated, max(blocks, key=lambda b: b.size), size))
+        found.sort(key=lambda pinned: -pinned[0])
+        if replace or (found and not (self.pinned and self.pinned[0][0] >= found[0][0])):
             self.pinned = found[:_MOST_PINNED]
-
-
-def _stranded(segment: Pinned) -> int:
-    return segment.size - segment.allocated

@@ -18,12 +18,14 @@ from torchleak.probe.peak.ledger import Ledger
 _SEEN = "torchleak"
 
 
-class Graphs:
+class SavedTensorFinder:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self.leaves: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.has_saving_hooks = False
         """Then a saved tensor cannot be looked at: that would recompute it, or fetch it back."""
+
+    def notice_saving_hooks(self) -> None:
         hooks = getattr(getattr(torch.autograd, "graph", None), "saved_tensors_hooks", None)
         if hooks:
             enter = hooks.__enter__
@@ -52,10 +54,10 @@ class Graphs:
             return True
 
         walk_autograd(tensors, visit)
-        self._ledger.label(((tensor, None) for tensor in saved), "activations")
+        self._ledger.label(saved, "activations")
 
     def _node_ran(self, made: tuple[Any, ...], given: tuple[Any, ...]) -> None:
-        self._ledger.label((tensor, None) for tensor in made)
+        self._ledger.label(made)
 
 
 def _saved_by(node: Any) -> Iterator[Any]:

@@ -11,6 +11,7 @@ from typing import Any, Iterable, Iterator, NamedTuple, Tuple
 import torch
 
 from torchleak.probe.internals import without_torch_overrides
+from torchleak.probe.observers import Setting
 from torchleak.probe.origin import origin_of
 from torchleak.protocol.findings import Frame
 from torchleak.protocol.peak import Doubt, Phase
@@ -32,7 +33,7 @@ class Context(NamedTuple):
     """For a thread with no line of the user's, such as a device's backward pass."""
 
 
-class Label(NamedTuple):
+class TensorLabel(NamedTuple):
     address: int
     shape: tuple[int, ...]
     dtype: Any
@@ -46,30 +47,23 @@ class Block:
     def __init__(self, size: int, born: int, site: Frame | None, context: Context) -> None:
         self.size, self.born, self.died = size, born, ALIVE
         self.site, self.context = site, context
-        self.label: Label | None = None
+        self.label: TensorLabel | None = None
 
     @property
     def role(self) -> str | None:
         return self.label.role if self.label else None
 
 
-class Denial(NamedTuple):
-    """`request` is a block that never came to be."""
-
-    request: Block
+class DeniedRequest(NamedTuple):
+    block: Block
+    """It was never allocated."""
     allocated: int
     reserved: int
     free: int
 
 
-class Pinned(NamedTuple):
-    size: int
-    allocated: int
-    pin: Block
-
-
 class Ledger:
-    """By itself it has no blocks: that is for a device that gives only totals."""
+    """Subclasses fill it. Where a device gives only totals, it has no blocks."""
 
     device_type = "cpu"
 
@@ -81,10 +75,16 @@ class Ledger:
         """The block whose birth was the peak."""
         self.phases: dict[Phase, int] = {}
         self.context = Context()
-        self.denial: Denial | None = None
-        self.pinned: list[Pinned] = []
+        self.denial: DeniedRequest | None = None
+        self.pinned: list[tuple[int, Block, int]] = []
+        """Part-used segments: the free bytes, the largest live block, and the size."""
         self.doubts: set[Doubt] = set()
         self.snapshot: dict[str, Any] | None = None
+        self.peak = self.other_devices = 0
+        """`peak` is the device's own figure, which has the rounding that `highest` lacks."""
+        self.reserved: int | None = None
+        self.device_size: int | None = None
+        self.has_expandable_segments = False
 
     def now(self) -> int:
         return self.clock
@@ -93,22 +93,16 @@ class Ledger:
         self.context = context
 
     def catch_up(self) -> None:
-        """Brings the blocks up to now."""
+        """Brings the blocks and the totals up to date."""
 
-    def peak_bytes(self) -> int:
-        return self.highest
+    def after_step(self, setting: Setting) -> None:
+        """Called when the step's output has been dropped."""
 
-    def reserved_bytes(self) -> int | None:
-        return None
+    def label(self, tensors: Iterable[Any], role: str | None = None) -> None:
+        self.label_owned(((tensor, None) for tensor in tensors), role)
 
-    def device_size(self) -> int | None:
-        return None
-
-    def other_devices(self) -> int:
-        return 0
-
-    def label(self, tensors: Iterable[tuple[Any, str | None]], role: str | None = None) -> None:
-        """Each tensor comes with the module that owns it, if one does."""
+    def label_owned(self, tensors: Iterable[tuple[Any, str | None]], role: str | None) -> None:
+        """Notes the shape and role of each tensor's block, and the module that owns it."""
         labels = []
         with without_torch_overrides():
             for tensor, module in tensors:
@@ -116,7 +110,9 @@ class Ledger:
                     local = getattr(tensor, "_local_tensor", tensor)  # a DTensor's own shard
                     if local.device.type == self.device_type:
                         shape = tuple(map(int, local.shape))
-                        labels.append(Label(self._address(local), shape, local.dtype, role, module))
+                        labels.append(
+                            TensorLabel(self._address(local), shape, local.dtype, role, module)
+                        )
                 except Exception:  # None, or a sparse, nested or fake tensor
                     continue
         if labels:
@@ -134,7 +130,7 @@ class Ledger:
         # Without a storage object, whose reference would keep autograd from reusing a buffer.
         return int(tensor.data_ptr() - tensor.storage_offset() * tensor.element_size())
 
-    def _apply(self, labels: list[Label]) -> None:
+    def _apply(self, labels: list[TensorLabel]) -> None:
         for label in labels:
             block = self.live.get(label.address)
             if block and (not block.label or _ROLES.index(label.role) > _ROLES.index(block.role)):

@@ -14,42 +14,52 @@ from typing import Any, NoReturn
 from torchleak.probe import nullcuda
 from torchleak.probe.channel import Channel
 from torchleak.probe.gpu_use import gpu_use
+from torchleak.probe.host import peak_resident
 from torchleak.probe.observers import Release, Setting, identify_process
 from torchleak.probe.origin import local_modules
-from torchleak.probe.peak.accounts import Accounts, step_around
+from torchleak.probe.peak.categories import BlockSorter, step_around
 from torchleak.probe.peak.cuda_ledger import CudaLedger
-from torchleak.probe.peak.host_ledger import CpuLedger, SampledLedger
+from torchleak.probe.peak.host_ledger import CpuLedger, HighWaterLedger, MpsLedger
 from torchleak.probe.peak.ledger import ALIVE, TORCH, Context, Ledger
-from torchleak.probe.peak.phases import Phases
+from torchleak.probe.peak.phases import PhaseHooks
 from torchleak.probe.peak.shapes import label_results
 from torchleak.probe.sampler import Counter
 from torchleak.protocol.jobs import FOLDER_VARIABLE
 from torchleak.protocol.messages import Progress, Stopped
-from torchleak.protocol.peak import FindPeak, Habits, PinnedSegment, Profile, Refusal, Stepped
+from torchleak.protocol.peak import (
+    FailedRequest,
+    FindPeak,
+    MemoryPractices,
+    PinnedSegment,
+    Profile,
+    Stepped,
+)
+from torchleak.verdict.judge import MIN_STEPS
 from torchleak.verdict.series import SOURCES
 
 _EVERY_ITERATION_UP_TO = 64
 _SECONDS_BETWEEN_ITERATIONS = 0.05
 _BLOCKS_BETWEEN_PRUNINGS = 100_000
 _STEPS_THAT_SHOW_A_RISE = 4
-# It only decides how long a validation pass is waited for.
+# A program that mentions one of these is followed for longer, in case a validation pass comes.
 _VALIDATION = re.compile(r"\.eval\(|no_grad|inference_mode|validat|evaluat|\b(val|eval)_")
 
-_recorder: Recorder
+_recorder: PeakRecorder
 
 
 def start(task: FindPeak) -> None:
     global _recorder
-    _recorder = Recorder(task)
+    _recorder = PeakRecorder(task)
     atexit.register(_recorder.send_at_exit)
 
 
-class Recorder:
+class PeakRecorder:
     def __init__(self, task: FindPeak) -> None:
         self._task = task
         self.ledger = _open_ledger(task)
-        self.phases = Phases(self.ledger)
-        self.phases.install()
+        self.phases = PhaseHooks(self.ledger)
+        if not task.only_total:
+            self.phases.install()
         if isinstance(self.ledger, CudaLedger):
             self.ledger.on_denial = self.phases.label_everything
             if TORCH >= (2, 1):
@@ -72,27 +82,29 @@ class Recorder:
             ledger.enter(Context("step"))
         if len(ledger.blocks) > self._prune_at:
             ends = self._step_ends()
-            events = (ledger.top, ledger.denial and ledger.denial.request)
+            events = (ledger.top, ledger.denial and ledger.denial.block)
             spans = [step_around(ends, event.born) for event in events if event]
             ledger.forget_all_but([*spans, (step_around(ends, ledger.clock)[0], ALIVE)])
             self._prune_at = len(ledger.blocks) + _BLOCKS_BETWEEN_PRUNINGS
 
     def send_at_exit(self) -> None:
         folder = os.environ.get(FOLDER_VARIABLE)
-        if folder and (self.ledger.peak_bytes() or self.ledger.denial):
+        self.ledger.catch_up()
+        if folder and (self.ledger.peak or self.ledger.highest or self.ledger.denial):
             Channel(folder).send(self.profile())
 
     def profile(self) -> Profile:
         ledger, denial = self.ledger, self.ledger.denial
-        gpu_use.find()
-        self.phases.label_everything()
+        if not self._task.only_total:
+            gpu_use.find()
+            self.phases.label_everything()
         ledger.catch_up()
-        accounts, refusal = Accounts(self.phases, self._step_ends()), None
+        sorter, refusal = BlockSorter(self.phases, self._step_ends()), None
         if denial:
-            moment = accounts.moment(denial.request, denial.allocated)
-            refusal = Refusal(denial.request.size, denial.free, denial.reserved, moment)
-        levels = list(self._levels.get(self._lead(), ()))
-        timeline, highest = accounts.timeline(denial.request if denial else ledger.top)
+            moment = sorter.moment(denial.block, denial.allocated)
+            refusal = FailedRequest(denial.block.size, denial.free, denial.reserved, moment)
+        levels = list(self._levels.get(self._main_source(), ()))
+        timeline, highest = sorter.timeline(denial.block if denial else ledger.top)
         doubts = set(ledger.doubts)
         if self._task.device == "nullcuda" and nullcuda.has_read_back():
             doubts.add("read_back")
@@ -100,37 +112,40 @@ class Recorder:
             doubts.add("unimplemented")
         return Profile(
             process=identify_process(),
-            peak=accounts.moment(ledger.top, max(ledger.peak_bytes(), ledger.highest)),
-            reserved=ledger.reserved_bytes(),
-            steps=len(self._ends.get(self._lead(), ())),
+            peak=sorter.moment(ledger.top, max(ledger.peak, ledger.highest)),
+            reserved=ledger.reserved,
+            steps=len(self._ends.get(self._main_source(), ())),
             is_rising=len(set(levels)) == _STEPS_THAT_SHOW_A_RISE and levels == sorted(levels),
             refusal=refusal,
             phases=dict(ledger.phases),
             timeline=timeline,
             highest=highest,
-            device_size=ledger.device_size(),
+            device_size=ledger.device_size,
             pinned=tuple(
-                PinnedSegment(size, allocated, accounts.holding(pin))
-                for size, allocated, pin in ledger.pinned
+                PinnedSegment(size, size - free, sorter.holding(pin))
+                for free, pin, size in ledger.pinned
             ),
-            habits=self._habits(),
+            practices=self._practices(),
             doubts=tuple(sorted(doubts)),
-            other_devices=ledger.other_devices(),
+            other_devices=ledger.other_devices,
             snapshot=ledger.snapshot,
+            resident=peak_resident(),
         )
 
-    def _lead(self) -> str:
+    def _main_source(self) -> str:
         return min(self._ends, key=SOURCES.index, default="")
 
     def _step_ends(self) -> list[int]:
-        ends = self._ends.get(self._lead(), [])
-        return sorted({*ends, *self._evaluation_ends} if self._lead() != "scenario" else {*ends})
+        ends = self._ends.get(self._main_source(), [])
+        return sorted(
+            {*ends, *self._evaluation_ends} if self._main_source() != "scenario" else {*ends}
+        )
 
-    def _habits(self) -> Habits:
+    def _practices(self) -> MemoryPractices:
         optimizers = self.phases.optimizers
         groups = [group for each in optimizers for group in getattr(each, "param_groups", ())]
         by_default = self.ledger.device_type == "cuda"
-        return Habits(
+        return MemoryPractices(
             autocast=self.phases.uses_autocast,
             checkpoints=self.phases.recomputes or self.phases.graphs.has_saving_hooks,
             foreach=any(
@@ -138,23 +153,27 @@ class Recorder:
                 for group in groups
                 if not group.get("fused")
             ),
-            expandable_segments=getattr(self.ledger, "has_expandable_segments", False),
+            expandable_segments=self.ledger.has_expandable_segments,
         )
 
 
 def _open_ledger(task: FindPeak) -> Ledger:
+    if task.only_total:
+        return HighWaterLedger(task.device, MIN_STEPS)
     if task.device in ("cuda", "nullcuda"):
         return CudaLedger(task)
-    if task.device == "cpu" and TORCH >= (2, 2):  # before, a storage has no lasting Python object
-        return CpuLedger()
-    return SampledLedger(task.device)
+    if task.device == "mps":
+        return MpsLedger()
+    # Before 2.2 a storage has no lasting Python object, so nothing tells when it is freed.
+    return CpuLedger() if TORCH >= (2, 2) else HighWaterLedger("cpu")
 
 
 class PeakObserver:
     def __init__(self, setting: Setting) -> None:
-        self._channel, self._running = setting.channel, setting.running
+        self._channel, self._setting = setting.channel, setting
         self._asked_at, self._is_reported = 0.0, False
-        sources = ("".join(linecache.getlines(file)) for file in local_modules())
+        files = () if setting.task.only_total else local_modules()
+        sources = ("".join(linecache.getlines(file)) for file in files)
         self._mentions_validation = any(map(_VALIDATION.search, sources))
         utilities: Any = sys.modules.get("multiprocessing.util")
         if utilities and identify_process().name != "MainProcess":  # a fork runs no `atexit`
@@ -173,10 +192,11 @@ class PeakObserver:
         _recorder.step_ended(counter)
         if release:
             release()
+        ledger.after_step(self._setting)
         question = Stepped(
             counter.clock,
             counter.step,
-            self._running(),
+            self._setting.running(),
             is_evaluating=ledger.context.phase == "evaluation",
             has_optimizer=bool(_recorder.phases.optimizers),
             mentions_validation=self._mentions_validation,

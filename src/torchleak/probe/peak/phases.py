@@ -15,7 +15,7 @@ from torchleak.probe.objects import (
     live_tensors,
     tensors_in,
 )
-from torchleak.probe.peak.graph import Graphs
+from torchleak.probe.peak.graph import SavedTensorFinder
 from torchleak.probe.peak.ledger import ALIVE, Context, Ledger, calls_from, site_of
 from torchleak.probe.program import compiler
 from torchleak.protocol.peak import Phase
@@ -23,23 +23,24 @@ from torchleak.protocol.peak import Phase
 _EVENTS_BETWEEN_READINGS = 100_000
 
 
-class _Thread(threading.local):
+class _ModuleDepth(threading.local):
     depth = 0
 
 
-class Phases:
+class PhaseHooks:
     def __init__(self, ledger: Ledger) -> None:
-        self.ledger, self.graphs = ledger, Graphs(ledger)
+        self.ledger, self.graphs = ledger, SavedTensorFinder(ledger)
         self.backward_starts: list[int] = []
         self.backward_ends: list[int] = []
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.uses_autocast = self.recomputes = False
         self._names: dict[int, tuple[weakref.ref[Any], str]] = {}
         self._owners: dict[int, str] = {}
-        self._thread = _Thread()
+        self._thread = _ModuleDepth()
         self._in_backward = self._in_optimizer = False
 
     def install(self) -> None:
+        self.graphs.notice_saving_hooks()
         for method in ("_module_begins", "_module_ended", "_step_begins", "_step_ended"):
             compiler.never_compile(self, method)
         for holder, name, wrap in (
@@ -61,7 +62,7 @@ class Phases:
     def label_everything(self) -> None:
         """Also what no hook has seen: a model that was never called, or a step that broke off."""
         tensors = live_tensors()
-        self.ledger.label((tensor, None) for tensor in tensors)
+        self.ledger.label(tensors)
         self.graphs.walk(tensors)
         self._label_parameters([t for t in tensors if issubclass(type(t), torch.nn.Parameter)])
         for optimizer in self.optimizers:
@@ -93,7 +94,7 @@ class Phases:
             trains = module.training and torch.is_grad_enabled()
             outer = Context("forward" if trains else "evaluation")
         self._thread.depth += 1
-        ledger.label((tensor, None) for tensor in tensors_in(inputs))
+        ledger.label(tensors_in(inputs))
         ledger.enter(outer._replace(module=self._name_of(module)))
         return outer
 
@@ -102,7 +103,7 @@ class Phases:
         self._thread.depth -= 1
         is_outermost = not self._thread.depth and not self._in_backward
         outputs = list(tensors_in(result))
-        ledger.label(((tensor, None) for tensor in outputs), "output" if is_outermost else None)
+        ledger.label(outputs, "output" if is_outermost else None)
         ledger.enter(outer)  # after the outermost, the loss is part of the same phase
         if is_outermost:
             self.graphs.walk(outputs)
@@ -130,18 +131,18 @@ class Phases:
             repeats = isinstance(module, torch.nn.ModuleList)
             for key, child in module._modules.items():
                 pending.append((child, f"{name}.{'*' if repeats else key}"))
-        self.ledger.label(buffers, "buffers")
+        self.ledger.label_owned(buffers, "buffers")
         self._label_parameters(parameters)
         return bool(parameters)
 
     def _label_parameters(self, parameters: list[Any]) -> None:
         owned = [(parameter, self._owners.get(id(parameter))) for parameter in parameters]
-        self.ledger.label(owned, "parameters")
+        self.ledger.label_owned(owned, "parameters")
         self._label_gradients(parameters)
 
     def _label_gradients(self, tensors: list[Any]) -> None:
         leaves = (tensor for tensor in tensors if tensor.is_leaf)
-        self.ledger.label(((t.grad, self._owners.get(id(t))) for t in leaves), "gradients")
+        self.ledger.label_owned(((t.grad, self._owners.get(id(t))) for t in leaves), "gradients")
 
     def _label_optimizer(self, optimizer: Any) -> None:
         groups = getattr(optimizer, "param_groups", ())
@@ -151,7 +152,7 @@ class Phases:
             for parameter, state in list(getattr(optimizer, "state", {}).items())
             for tensor in tensors_in(state)
         )
-        self.ledger.label(kept, "optimizer")
+        self.ledger.label_owned(kept, "optimizer")
 
     def _around_backward(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def backward(*args: Any, **kwargs: Any) -> Any:

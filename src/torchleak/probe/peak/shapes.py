@@ -10,7 +10,11 @@ from typing import Any
 
 import torch
 
-from torchleak.probe.internals import without_torch_overrides
+from torchleak.probe.internals import (
+    current_function_mode,
+    without_function_mode,
+    without_torch_overrides,
+)
 from torchleak.probe.objects import (
     tensors_in,
 )
@@ -29,23 +33,19 @@ def label_results(ledger: Ledger) -> None:
         ) -> Any:
             result = function(*args, **(kwargs or {}))
             if not compiler.is_tracing():
-                large = [
-                    t for t in tensors_in(result, 1) if type(t) is torch.Tensor and _is_large(t)
-                ]
-                if large:
-                    ledger.label((tensor, None) for tensor in large)
+                ledger.label(filter(_is_large, tensors_in(result, 1)))
             return result
 
     mode, overridden, compile_ = Labelling(), torch.overrides.has_torch_function, torch.compile
 
     def is_on_top() -> bool:
-        return torch.overrides._get_current_function_mode() is mode
+        return current_function_mode() is mode
 
     def has_torch_function(arguments: Any) -> bool:
-        """torch's transformers ask it, and would leave their fast path for the mode's sake."""
+        """Hides the mode from torch's transformers, which would leave their fast path."""
         if not is_on_top():
             return bool(overridden(arguments))
-        with torch.overrides._pop_mode_temporarily():
+        with without_function_mode():
             return bool(overridden(arguments))
 
     def leave_and_compile(*args: Any, **kwargs: Any) -> Any:
@@ -60,4 +60,4 @@ def label_results(ledger: Ledger) -> None:
 
 def _is_large(tensor: Any) -> bool:
     with without_torch_overrides():
-        return bool(tensor.numel() >= _LEAST_ELEMENTS)
+        return type(tensor) is torch.Tensor and bool(tensor.numel() >= _LEAST_ELEMENTS)

@@ -1,11 +1,11 @@
-"""Tasks and messages for what a workload costs: its time and its peak."""
+"""The task and the message with which workloads are timed in turns."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from torchleak.protocol.jobs import Identity, Task
-from torchleak.protocol.messages import Message, Question
+from torchleak.protocol.messages import Question
 from torchleak.verdict.series import Clock
 
 
@@ -39,22 +39,3 @@ class Turn(Question):
 
     seconds: float | None
     """For each step of the turn that has just ended, if one has."""
-
-
-@dataclass(frozen=True)
-class FindPeak(Task):
-    clock: Clock | None
-    """Whose first steps count. None means the whole run."""
-    device: str
-    observer = "highest:PeakFinder"
-    at_import = "highest:start_counting"
-
-
-@dataclass(frozen=True)
-class PeakSoFar(Message):
-    work: int
-    """On the device; on cpu, what the workload itself has allocated on the host."""
-    is_exact: bool
-    resident: int
-    """Of the whole process, imports included."""
-    is_last: bool

@@ -7,7 +7,7 @@ from torchleak.measuring.request import Request
 from torchleak.measuring.supervisor import Supervisor
 from torchleak.protocol.jobs import Reply
 from torchleak.protocol.messages import Message, OnDevice, Progress, ScriptEnded, StartedCuda
-from torchleak.protocol.peak import Stepped
+from torchleak.protocol.peak import Profile, Stepped
 from torchleak.verdict.judge import Limits
 from torchleak.verdict.series import SOURCES, TRAINING
 
@@ -15,10 +15,12 @@ from torchleak.verdict.series import SOURCES, TRAINING
 # The third has the allocator's cache as every later one will.
 LEAST_STEPS = 3
 BUDGETS_OF_PATIENCE = 15
-_SILENT_SECONDS = 2.0
+_SILENT_SECONDS, _SECONDS_FOR_OTHER_PROCESSES = 2.0, 15.0
+# After a refusal: to raise, or to take one more step, and so to report.
+_SECONDS_TO_REPORT = 3.0
 
 
-class Course:
+class PeakProgress:
     """Pure: the steps of one process, and whether they are enough."""
 
     def __init__(self, limits: Limits, *, is_hurried: bool = False) -> None:
@@ -82,18 +84,38 @@ class Course:
 
 
 class PeakSupervisor(Supervisor):
-    """When one process has shown enough, it asks each for its profile, and then stops them all."""
+    """When enough steps were seen, it asks each for its profile, and then stops them all."""
 
-    def __init__(self, request: Request, device: str, *, is_hurried: bool = False) -> None:
-        """`device` is the one that is recorded."""
+    def __init__(
+        self, request: Request, device: str, *, is_hurried: bool = False, processes: int = 1
+    ) -> None:
+        """`device` is the one that is recorded. So many `processes` must have taken their steps."""
         super().__init__(request, repeats=request.target.step.source == "run")
         self.device, self._began = device, time.monotonic()
-        self.courses: dict[int, Course] = {}
-        self._is_hurried = is_hurried
-        self._is_enough = self.has_script_ended = False
+        self.progress: dict[int, PeakProgress] = {}
+        self._is_hurried, self._processes = is_hurried, processes
+        self.is_enough = self.has_script_ended = self._has_optimizer = False
+        self.steps_before_refusal = 0
+        """A program that trains and only then does what is refused has still shown its peak.
+
+        Zero unless it had taken as many steps of training as a peak needs.
+        """
+        self._refused_at = 0.0
+        self._done_at: dict[int, float] = {}
         self._asked: set[int] = set()
         self._asked_early: set[int] = set()
         self._answering: set[int] = set()
+
+    @property
+    def profiles(self) -> dict[int, Profile]:
+        """The latest of each process."""
+        return {pid: message for pid, message in self.messages if isinstance(message, Profile)}
+
+    @property
+    def has_reported_since_refusal(self) -> bool:
+        later = self.messages[self.heard_before_refusal :]
+        trainers = {pid for pid, each in self.progress.items() if each.trains}
+        return trainers <= {pid for pid, message in later if isinstance(message, Profile)}
 
     def hear(self, pid: int, message: Message) -> Reply | None:
         reply = super().hear(pid, message)
@@ -104,17 +126,22 @@ class PeakSupervisor(Supervisor):
             return reply
         self.stepping.add(pid)
         now = time.monotonic()
-        course = self.courses.setdefault(
-            pid, Course(self.request.limits, is_hurried=self._is_hurried)
+        self._has_optimizer |= message.has_optimizer
+        progress = self.progress.setdefault(
+            pid, PeakProgress(self.request.limits, is_hurried=self._is_hurried)
         )
         if pid in self._answering:  # the same step again
             self._answering.remove(pid)
-            course.heard_at = now
+            progress.heard_at = now
         else:
-            self._is_enough |= course.is_enough_with(message, now) or self.is_stopping
+            if progress.is_enough_with(message, now):
+                self._done_at.setdefault(pid, now)
+            waited = now - min(self._done_at.values(), default=now)
+            self.is_enough |= len(self._done_at) >= self._processes or self.is_stopping
+            self.is_enough |= waited > _SECONDS_FOR_OTHER_PROCESSES
             # A server that runs out of requests takes no further step at which it could be asked.
-            is_due = course.steps >= LEAST_STEPS and self.request.target.kind == "command"
-            asked = self._asked if self._is_enough else self._asked_early if is_due else {pid}
+            is_due = progress.steps >= LEAST_STEPS and self.request.target.kind == "command"
+            asked = self._asked if self.is_enough else self._asked_early if is_due else {pid}
             if pid not in asked:
                 asked.add(pid)
                 self._answering.add(pid)
@@ -128,19 +155,35 @@ class PeakSupervisor(Supervisor):
         else:
             super().on_silence(seconds)
 
+    def refuse(self, reason: str) -> None:
+        is_first = not self.refusal
+        super().refuse(reason)
+        sources = ("optimizer",) if self._has_optimizer else ("optimizer", "backward")
+        steps = min((c.steps for c in self.progress.values() if c.source in sources), default=0)
+        needed = max(LEAST_STEPS, self.request.limits.min_steps)
+        if is_first and self.killed_for == "refusal" and steps >= needed:
+            self.steps_before_refusal, self._refused_at = steps, time.monotonic()
+            self.stop()
+
+    def is_time_to_kill(self) -> bool:
+        if not self.steps_before_refusal:
+            return super().is_time_to_kill()
+        is_late = time.monotonic() - self._refused_at > _SECONDS_TO_REPORT
+        return is_late or self.has_reported_since_refusal or self.tree.exceeds(self.request.cap)
+
     def _records_wrong_device(self, message: Message) -> bool:
         if isinstance(message, OnDevice):
             return message.name != self.device
-        if self.request.probed_device != "auto" or self.device == "cpu" or self.courses:
+        if self.request.probed_device != "auto" or self.device == "cpu" or self.progress:
             return False
         # Until a GPU is touched, plain loops count as set-up, and one may never end.
         is_late = time.monotonic() - self._began > self.request.step_timeout
         return isinstance(message, Progress) and is_late and not self.last(StartedCuda)
 
     def _all_have_answered(self, now: float) -> bool:
-        if not self._is_enough or self._answering & self.tree.pids():
+        if not self.is_enough or self._answering & self.tree.pids():
             return False
         return all(
-            pid in self._asked or now - course.heard_at > _SILENT_SECONDS
-            for pid, course in self.courses.items()
+            pid in self._asked or now - progress.heard_at > _SILENT_SECONDS
+            for pid, progress in self.progress.items()
         )

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Sequence
 
 from torchleak.probe.peak.ledger import ALIVE, Block
-from torchleak.probe.peak.phases import Phases
-from torchleak.protocol.peak import CATEGORIES, Holding, Moment, Point
+from torchleak.probe.peak.phases import PhaseHooks
+from torchleak.protocol.peak import CATEGORIES, BlockGroup, Moment, TimelinePoint
 
 _MOST_POINTS = 400
 
@@ -19,11 +19,11 @@ def step_around(step_ends: Sequence[int], time: int) -> tuple[int, int]:
     return step_ends[index - 1] if index else 0, step_ends[index] if step_ends[index:] else ALIVE
 
 
-class Accounts:
-    def __init__(self, phases: Phases, step_ends: Sequence[int]) -> None:
+class BlockSorter:
+    def __init__(self, phases: PhaseHooks, step_ends: Sequence[int]) -> None:
         self._phases, self._ledger, self._ends = phases, phases.ledger, step_ends
         denial = self._ledger.denial
-        self._broke_off_at = denial.request.born if denial else None
+        self._broke_off_at = denial.block.born if denial else None
         labels = (block.label for block in self._ledger.blocks if block.role == "parameters")
         self._parameter_shapes = {tuple(sorted(label.shape)) for label in labels if label}
 
@@ -37,10 +37,10 @@ class Accounts:
         step = bisect_left(self._ends, event.born) + 1
         return Moment(allocated, step, event.context.phase, event.site, tuple(holdings))
 
-    def holding(self, block: Block) -> Holding:
+    def holding(self, block: Block) -> BlockGroup:
         category, label = self._category(block), block.label
         is_seen_whole = not self._phases.graphs.has_saving_hooks
-        return Holding(
+        return BlockGroup(
             category,
             block.size,
             1,
@@ -54,7 +54,7 @@ class Accounts:
             is_spare_output=is_seen_whole and block.role == "output" and category != "activations",
         )
 
-    def timeline(self, event: Block | None) -> tuple[tuple[Point, ...], tuple[int, ...]]:
+    def timeline(self, event: Block | None) -> tuple[tuple[TimelinePoint, ...], tuple[int, ...]]:
         """The highest moment of each stretch of `event`'s step, and each category's highest."""
         if event is None:
             return (), (0,) * len(CATEGORIES)
@@ -72,7 +72,7 @@ class Accounts:
                     changes.append((block.died, index, -block.size, block.context.phase))
         changes.sort()
         phase = next((phase for _, _, size, phase in changes if size > 0), event.context.phase)
-        points = {-1: Point(phase, tuple(levels))}
+        points = {-1: TimelinePoint(phase, tuple(levels))}
         highest = list(levels)
         for number, (_, index, size, born_in) in enumerate(changes):
             levels[index] += size
@@ -80,7 +80,7 @@ class Accounts:
             phase = born_in if size > 0 else phase
             stretch = number * _MOST_POINTS // len(changes)
             if stretch not in points or sum(levels) > sum(points[stretch].levels):
-                points[stretch] = Point(phase, tuple(levels))
+                points[stretch] = TimelinePoint(phase, tuple(levels))
         return tuple(points.values()), tuple(highest)
 
     def _is_per_batch(self, block: Block, category: str) -> bool:
