@@ -21,12 +21,12 @@ VARIANTS = {
     "lost_handle": {
         "role": "case",
         "injected": True,
-        "about": "Injected: move, then requires_grad_ loses a handle to the device tensor.",
+        "about": "Move, then requires_grad_ loses a handle to the device tensor.",
     },
     "lost_handle_host": {
         "role": "case",
         "injected": True,
-        "about": "Injected: requires_grad_ loses a handle to the host tensor, then it is moved.",
+        "about": "requires_grad_ loses a handle to the host tensor, then it is moved.",
     },
     "plain": {"role": "control", "about": "Move, then PyTorch's own requires_grad_."},
     "at_creation": {

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 
+from torchleak.history.comparison import changes_beyond_noise
 from torchleak.history.load import load_history
-from torchleak.history.timings import changes_beyond_noise
 from torchleak.records.model import Timing
 from torchleak.releases.table import version_key
 from torchleak.report.costs import entry_name
@@ -18,15 +18,15 @@ from torchleak.report.costs import entry_name
 MARGINS = {"time": 0.10, "work_peak": 0.05, "resident_peak": 0.05}
 
 
-def minor_of(timing: Timing) -> tuple[int, ...]:
-    return version_key(timing.torch or "")[:2]
+def minor_of(release: str) -> tuple[int, ...]:
+    return version_key(release)[:2]
 
 
 def patch_pairs(timings: Sequence[Timing]) -> Iterator[tuple[Timing, Timing]]:
     """`timings` has the oldest release first."""
     minors = defaultdict(list)
     for timing in timings:
-        minors[timing.key[:3], minor_of(timing)].append(timing)
+        minors[timing.key[:3], minor_of(timing.torch or "")].append(timing)
     for members in minors.values():
         yield from pairwise(members)
 
@@ -56,9 +56,9 @@ def main() -> None:
                 f"{MARGINS[figure]:.0%} ({agreeing[figure] / count:.1%})"
             )
         called = Counter(
-            change.figure
-            for change in changes_beyond_noise(machine.timings)
-            if minor_of(change.before) == minor_of(change.after)
+            change.after.metric
+            for _, change in changes_beyond_noise(machine.timings)
+            if minor_of(change.before.release) == minor_of(change.after.release)
         )
         print(
             f"{machine.name}, called a change: {called['time']} in time, {called['peak']} in peak"

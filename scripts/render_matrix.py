@@ -11,7 +11,7 @@ from matplotlib.patches import Rectangle
 
 from torchleak.history.load import load_history
 from torchleak.history.machine import Machine
-from torchleak.report import cases, wording
+from torchleak.report import wording
 from torchleak.site.marks import MatrixMark, mark_of, marks_in, matrix_rows, row_variant
 from torchleak.site.pages import columns
 from torchleak.support.errors import TorchleakError
@@ -47,8 +47,12 @@ def draw_device(axes: Axes, machine: Machine, device: str, top: float) -> float:
         write(axes, -LEFT + 0.5, y + 0.5, f"{series.target.name} {row_variant(machine, series)}")
         for x, release in enumerate(releases):
             draw_mark(axes, x, y, mark_of(series, release))
-        rise = f", up to {cases.at_worst(series)}" if series.regressions else ""
-        write(axes, len(releases) + 0.4, y + 0.5, cases.status(series) + rise, color=FAINT)
+        rise = (
+            f", up to {wording.at_worst(series)}"
+            if any(found.fault for found in series.costs.values())
+            else ""
+        )
+        write(axes, len(releases) + 0.4, y + 0.5, wording.status(series) + rise, color=FAINT)
     return top + len(rows) + 0.6
 
 

@@ -111,7 +111,7 @@ def outcome(regression: Regression, *entries: Entry) -> tuple[bool, str]:
         figure = regression.benchmark.figure.read(entry) if entry.has_value else None
         if figure is None:
             return False, f"no figure on {entry.torch}: {entry.reason}"
-        figures.append(figure if isinstance(figure, Estimate) else Estimate(figure, figure, figure))
+        figures.append(figure if isinstance(figure, Estimate) else Estimate.around(figure, 0))
     old, new = figures
     noise = f" (±{old.spread:.1%}, ±{new.spread:.1%})" if old.spread or new.spread else ""
     return new.is_worse_than(old), f"now {regression.text([old.value, new.value])}{noise}"

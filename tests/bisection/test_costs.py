@@ -7,7 +7,7 @@ import types
 
 import pytest
 
-from torchleak.bisection import axis, cost_gauges, torch_axis
+from torchleak.bisection import axis, metrics, torch_axis
 from torchleak.releases.table import version_key
 from torchleak.support.estimate import Estimate, Unmeasured
 from torchleak.support.units import MIB
@@ -49,8 +49,8 @@ def machine(project, monkeypatch):
 
     machine = Machine()
     monkeypatch.setattr(axis, "Measurer", measurer)
-    monkeypatch.setattr(cost_gauges, "time_in_turns", machine.time_in_turns)
-    monkeypatch.setattr(cost_gauges, "measure_peak", lambda m, request: machine.figure(m.release))
+    monkeypatch.setattr(metrics, "time_in_turns", machine.time_in_turns)
+    monkeypatch.setattr(metrics, "measure_peak", lambda m, request: machine.figure(m.release))
     monkeypatch.setattr(torch_axis, "use_environment", lambda *_, **__: contextlib.nullcontext())
     monkeypatch.setattr(torch_axis.Prefetcher, "fetch", lambda self, release: None)
     monkeypatch.setattr(torch_axis, "common_setup", lambda a, b: ("3.11", "1.26.4"))

@@ -9,15 +9,19 @@ from packaging.version import Version
 from torchleak.bisection import pins
 from torchleak.bisection.evidence import Evidence, minor
 from torchleak.bisection.search import ReleaseSearch
-from torchleak.history.fault import Reading
+from torchleak.history.observation import Observation
 
 seeded = settings(derandomize=True, deadline=None, max_examples=120, database=None)
 
-CLEAN = Reading("clean")
-LEAK = Reading("leak", {"heap": 65_536})
-SMALL = Reading("leak", {"heap": 300})
-CYCLE = Reading("cycle", {"heap": 90_000})
-SKIPS = [Reading("unsupported"), Reading("inconclusive"), Reading("error", reason="boom")]
+CLEAN = Observation("clean")
+LEAK = Observation("leak", {"heap": 65_536})
+SMALL = Observation("leak", {"heap": 300})
+CYCLE = Observation("cycle", {"heap": 90_000})
+SKIPS = [
+    Observation("unsupported"),
+    Observation("inconclusive"),
+    Observation("error", reason="boom"),
+]
 
 
 def history(patches):
@@ -69,7 +73,7 @@ def test_a_boundary_costs_at_most_log2_plus_two_whatever_is_at_hand(releases, fi
     evidence = follow(verdicts, good=good, bad=bad, stored=stored, installed=installed)
 
     assert evidence.boundaries() == [(releases[edge - 1], releases[edge])]
-    assert len(evidence.readings) <= math.ceil(math.log2(len(releases) - 1)) + 2
+    assert len(evidence.timeline) <= math.ceil(math.log2(len(releases) - 1)) + 2
 
 
 @seeded
@@ -94,7 +98,7 @@ def test_nothing_that_runs_is_left_untried_inside_a_boundary(verdicts, told):
     releases = list(verdicts)
     ends = {"good": releases[0], "bad": releases[-1]} if told else {}
     evidence = follow(verdicts, **ends)
-    if not ReleaseSearch(releases, **ends).contradicted(evidence.readings):
+    if not ReleaseSearch(releases, **ends).contradicted(evidence.timeline):
         for older, newer in evidence.boundaries():
             assert not any(verdicts[r].is_conclusive for r in evidence.between(older, newer))
 
@@ -106,7 +110,7 @@ def test_a_resumed_search_ends_where_an_unbroken_one_does(verdicts, data):
     for _ in range(data.draw(st.integers(0, 8))):
         if release := search.next_release(readings):
             readings[release] = verdicts[release]
-    assert follow(verdicts, readings).readings == follow(verdicts).readings
+    assert follow(verdicts, readings).timeline == follow(verdicts).timeline
 
 
 @seeded
@@ -118,7 +122,7 @@ def test_the_pin_excludes_the_affected_and_the_doubtful_next_to_them_and_no_more
 
     pin = pins.specifier(releases, pins.excluded(releases, evidence.affected, evidence.unaffected))
 
-    assert list(evidence.readings) == releases
+    assert list(evidence.timeline) == releases
     assert (pin is None) == (not evidence.affected or not evidence.unaffected)
     if pin:
         for label in ("", "+cpu", "+cu121"):
@@ -140,13 +144,13 @@ def test_ranges_and_fixes_that_last_three_minor_releases_are_never_missed(length
 
 def test_two_clean_ends_are_no_answer():
     evidence = follow(truth())
-    assert {minor(release) for release in evidence.readings} == set(map(minor, RELEASES))
-    assert len(evidence.readings) < len(RELEASES)
+    assert {minor(release) for release in evidence.timeline} == set(map(minor, RELEASES))
+    assert len(evidence.timeline) < len(RELEASES)
     assert evidence.fault is None
 
 
 def test_a_plain_leak_ends_the_probing():
-    assert len(follow(truth(("2.3.0", "2.8.0", LEAK))).readings) < len(follow(truth()).readings)
+    assert len(follow(truth(("2.3.0", "2.8.0", LEAK))).timeline) < len(follow(truth()).timeline)
 
 
 def test_two_leaking_ends_do_not_hide_a_fix_that_was_undone():
@@ -167,7 +171,7 @@ def test_a_second_range_is_found(options):
 def test_a_graver_fault_that_turns_up_late_takes_over(milder):
     evidence = follow(truth(("2.2.0", "2.2.2", LEAK), ("2.9.0", "2.12.1", milder)))
     assert affected(evidence) == [("2.2.0", "2.2.2")]
-    assert [(o.first, o.last, o.fault.verdict) for o in evidence.other_faults()] == [
+    assert [(o.first, o.last, o.worst_fault.verdict) for o in evidence.other_faults()] == [
         ("2.9.0", "2.12.1", milder.verdict)
     ]
 
@@ -183,14 +187,14 @@ def test_a_leak_in_a_first_patch_alone_is_found_next_to_another_change(stretch):
 
 
 def test_descriptors_outrank_a_trickle_of_bytes():
-    both = Reading("leak", {"heap": 300, "descriptors": 1})
+    both = Observation("leak", {"heap": 300, "descriptors": 1})
     evidence = follow(truth(("2.4.0", "2.6.0", both), otherwise=SMALL))
     assert (evidence.fault.counter, affected(evidence)) == ("descriptors", [("2.4.0", "2.6.0")])
 
 
 def test_the_followed_counter_need_not_be_the_largest_on_every_release():
-    mixed = Reading("leak", {"heap": 10_000, "mapped": 20_000})
-    elsewhere = Reading("leak", {"mapped": 20_000})
+    mixed = Observation("leak", {"heap": 10_000, "mapped": 20_000})
+    elsewhere = Observation("leak", {"mapped": 20_000})
     evidence = follow(
         truth(("2.2.0", "2.4.1", LEAK), ("2.5.0", "2.6.0", mixed), ("2.7.0", "2.8.0", elsewhere))
     )
@@ -212,7 +216,7 @@ def test_an_installed_release_is_preferred_only_while_the_bound_survives():
 
 
 def test_one_error_everywhere_stops_the_search_but_a_missing_api_does_not():
-    assert len(follow(truth(otherwise=SKIPS[2])).readings) == 4
+    assert len(follow(truth(otherwise=SKIPS[2])).timeline) == 4
     window = truth(("2.10.0", "2.10.0", LEAK), otherwise=SKIPS[0])
     assert affected(follow(window)) == [("2.10.0", "2.10.0")]
 
@@ -246,12 +250,12 @@ def test_a_sparse_search_needs_no_ends_to_cost_log2_plus_two(releases, fault):
         verdicts = {r: fault if index >= edge else CLEAN for index, r in enumerate(releases)}
         evidence = follow(verdicts, is_sparse=True)
         assert evidence.boundaries() == [(releases[edge - 1], releases[edge])]
-        assert len(evidence.readings) <= math.ceil(math.log2(len(releases) - 1)) + 2
+        assert len(evidence.timeline) <= math.ceil(math.log2(len(releases) - 1)) + 2
 
 
 @pytest.mark.parametrize(("everywhere", "tried"), [(CLEAN, 16), (LEAK, 16), (SKIPS[0], 32)])
 def test_a_sparse_search_that_meets_no_change_gives_up(everywhere, tried):
-    assert len(follow(dict.fromkeys(HUNDREDS, everywhere), is_sparse=True).readings) == tried
+    assert len(follow(dict.fromkeys(HUNDREDS, everywhere), is_sparse=True).timeline) == tried
 
 
 def test_a_sparse_search_finds_a_range_among_old_releases_that_do_not_run():
@@ -259,4 +263,4 @@ def test_a_sparse_search_finds_a_range_among_old_releases_that_do_not_run():
     evidence = follow(dict(zip(HUNDREDS, stretches, strict=True)), is_sparse=True)
     (span,) = evidence.ranges()
     assert (span.before, span.after) == (HUNDREDS[259], HUNDREDS[350])
-    assert len(evidence.readings) < 24
+    assert len(evidence.timeline) < 24

@@ -16,5 +16,5 @@ def test_every_case_loads_and_the_shipped_history_agrees_with_the_labels():
     for release, labels in SCRIPT["truth"](folder).items():
         assert len(labels) == len(cases)
         for target in (target for target, _ in cases if target.catalogued):
-            verdict = series[target.name, target.default_variant].verdict_on(release)
+            verdict = series[target.name, target.default_variant].verdict_on(release).verdict
             assert verdict in right[labels[target.name]], (target.name, release)

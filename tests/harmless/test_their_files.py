@@ -147,13 +147,9 @@ def test_empty_folders_are_taken_even_through_a_link(torchleak):
     assert Path("disk/here/2.9.0.jsonl").is_file() and Path("html/index.html").is_file()
 
 
-@pytest.mark.parametrize("lists_its_files", [True, False])
-def test_what_a_user_adds_to_our_folders_stays(torchleak, project, lists_its_files):
+def test_what_a_user_adds_to_our_folders_stays(torchleak, project):
     shutil.copytree(project.results / "shipped", "results/here")
     torchleak("publish")
-    if not lists_its_files:  # as version 0.1.0 left it
-        mark = Path("html/.torchleak-site")
-        mark.write_text(mark.read_text().splitlines(keepends=True)[0])
     added = {name: text for name, text in THEIRS.items() if "run1" in name or "here" in name}
     added |= {f"results/here/{name}.json": "{}" for name in ("notes", "machine", "v2.8.0-wheels")}
     added |= {f"html/{folder}/mine.json": "{}" for folder in ("plots", "scenarios", "asv/graphs")}

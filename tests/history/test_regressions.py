@@ -6,9 +6,10 @@ import runpy
 import pytest
 from site_world import HEAVY, ROOT, in_turns, keep, keep_series, record
 
+from torchleak.history.change import LEAST_RISE, against_earlier
 from torchleak.history.load import load_history
-from torchleak.history.regressions import grade
-from torchleak.report import cases
+from torchleak.history.observation import Observation
+from torchleak.report import wording
 from torchleak.site.reproduce import recipes
 from torchleak.support.estimate import Estimate
 from torchleak.support.units import MIB
@@ -51,15 +52,21 @@ def copying():
 )
 def test_a_cost_is_raised_only_well_above_an_earlier_release(times, expected):
     estimates = (t if isinstance(t, Estimate) else Estimate.around(t, t / 100) for t in times)
-    costs = grade("time", {str(n): estimate for n, estimate in enumerate(estimates)})
-    assert "".join(GLYPHS[cost.standing] for cost in costs.values()) == expected
+    timeline = {
+        str(n): Observation("inconclusive", release=str(n), metric="time", estimate=estimate)
+        for n, estimate in enumerate(estimates)
+    }
+    costs = against_earlier(timeline, LEAST_RISE["time"])
+    assert "".join(GLYPHS[cost.verdict] for cost in costs.values()) == expected
 
 
 def test_a_regression_is_dated_only_as_closely_as_it_was_timed():
     keep_peaks({"2.1.2": 50, "2.5.0": 200, "2.5.1": 200, "2.6.0": 70})
-    [spell] = cases.spells(copying())
-    assert (spell.span, spell.introduced) == ("2.5.0 to 2.5.1", "after 2.1.2, by 2.5.0")
-    assert spell.fixed == "in 2.6.0; still 1.40 times that of 2.1.2"
+    series = copying()
+    [span] = series.spans
+    assert (span.first, span.last) == ("2.5.0", "2.5.1")
+    assert wording.introduced(series, span) == "after 2.1.2, by 2.5.0"
+    assert wording.fixed(series, span) == "in 2.6.0; still 1.40 times that of 2.1.2"
 
 
 def test_list_gives_the_rise_and_what_is_not_timed(torchleak):
@@ -83,20 +90,20 @@ def test_list_gives_the_rise_and_what_is_not_timed(torchleak):
 def test_a_rise_that_the_control_shares_is_not_put_down_to_the_mechanism(control, shared):
     keep_peaks({"2.4.1": 50, "2.5.0": 150})
     keep_peaks({"2.4.1": 50, "2.5.0": control}, "viewing")
-    [known] = load_history().machines[0].regressions("2.5.0")
+    [known] = load_history().machines[0].faults("2.5.0")
     assert known.control_has_it == shared
 
 
 def test_a_clean_verdict_says_nothing_of_a_cost_but_a_leak_still_shows():
     keep_series({"2.4.1": "unsupported", "2.5.0": "clean"}, scenario="heavy")
     series = copying()
-    assert [series.standing_on(r) for r in ("2.4.1", "2.5.0")] == ["unsupported", "not timed"]
-    assert cases.status(series) == "not timed"
+    assert [series.on(r).verdict for r in ("2.4.1", "2.5.0")] == ["unsupported", "not timed"]
+    assert wording.status(series) == "not timed"
     history = load_history()
     [recipe] = recipes(history.machines[0], history.targets[1])
     assert recipe.commands == ["torchleak bisect heavy --metric peak"]
     keep_series({"2.5.1": 900}, scenario="heavy")
-    assert cases.outcome_on(copying(), "2.5.1").headline == "leak 900 B/step"
+    assert wording.headline(copying().on("2.5.1")) == "leak 900 B/step"
 
 
 def test_the_readmes_picture_has_the_rise():

@@ -2,8 +2,7 @@ import pytest
 from site_world import keep, keep_series, record
 
 from torchleak.bisection.evidence import Evidence
-from torchleak.history.changes import Change
-from torchleak.history.fault import read
+from torchleak.history.change import Change
 from torchleak.history.load import load_history
 from torchleak.report import wording
 
@@ -11,6 +10,10 @@ from torchleak.report import wording
 def case(outcomes):
     keep_series(outcomes)
     return load_history().machines[0].series[0]
+
+
+def extent(span):
+    return wording.stretch(span.first, span.last)
 
 
 def nearest(outcomes, release):
@@ -47,31 +50,31 @@ def test_the_history_and_a_bisection_agree_on_where_one_fault_gives_way_to_anoth
     keep(record("2.6.0", 0, counter="descriptors", growth={"descriptors": 1.0}))
     keep(record("2.5.1", 80_000, counter="resident"))
     series = case({"2.5.0": 90_000})
-    assert list(map(wording.span, series.episodes)) == ["2.5.0 to 2.5.1", "2.6.0"]
-    readings = {release: read(found) for release, found in series.records.items()}
-    assert Evidence(list(readings), readings).affected == ["2.5.0", "2.5.1"]
-    assert Change(series, series.records["2.5.1"], series.records["2.6.0"]).kind == "worsened"
+    assert list(map(extent, series.spans)) == ["2.5.0 to 2.5.1", "2.6.0"]
+    verdicts = series.verdicts
+    assert Evidence(list(verdicts), verdicts).affected == ["2.5.0", "2.5.1"]
+    assert Change(verdicts["2.5.1"], verdicts["2.6.0"]).kind == "worsened"
 
 
-def test_a_leak_that_returns_has_two_episodes():
+def test_a_leak_that_returns_has_two_spans():
     series = case({"2.4.0": 900, "2.4.1": "clean", "2.5.0": 900, "2.5.1": "error", "2.6.0": 950})
-    first, second = series.episodes
+    first, second = series.spans
     assert wording.introduced(series, first).startswith("already in 2.4.0")
     assert wording.fixed(series, first) == "in 2.4.1"
-    assert wording.span(second) == "2.5.0 to 2.6.0"
+    assert extent(second) == "2.5.0 to 2.6.0"
     assert wording.fixed(series, second).startswith("still in 2.6.0")
     assert wording.status(series) == "began in 2.5.0"
 
 
 def test_a_change_across_unmeasured_releases_is_not_pinned_on_one():
     series = case({"2.1.0": "clean", "2.5.0": 900, "2.8.0": "clean"})
-    assert wording.introduced(series, series.episodes[0]) == "after 2.1.0, by 2.5.0"
+    assert wording.introduced(series, series.spans[0]) == "after 2.1.0, by 2.5.0"
     assert wording.status(series) == "fixed by 2.8.0"
 
 
 def test_getting_worse_is_no_fix():
     series = case({"2.5.0": "cycle", "2.5.1": 900})
-    assert wording.fixed(series, series.episodes[0]) == "no: it got worse in 2.5.1"
+    assert wording.fixed(series, series.spans[0]) == "no: it got worse in 2.5.1"
 
 
 def test_a_later_failure_does_not_hide_a_verdict():

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from site_world import by_first_method, import_timing, in_turns, keep
 
+from torchleak.history.comparison import changes_beyond_noise
 from torchleak.history.load import load_history
-from torchleak.history.timings import changes_beyond_noise
 from torchleak.releases.table import all_releases, version_key
 from torchleak.site import plots
 from torchleak.support.units import MIB
@@ -51,13 +51,14 @@ def test_the_scatter_of_a_series_is_part_of_its_noise(torchleak, jitter, seconds
     keep(in_turns("2.5.1", 1.0), in_turns("2.6.0", seconds))
     assert changes(torchleak)["time"] == time
     [machine] = load_history().machines
-    listed = [change.after.torch for change in changes_beyond_noise(machine.timings)]
+    listed = [change.after.release for _, change in changes_beyond_noise(machine.timings)]
     assert listed == ["2.6.0"] * (time == "worse")
 
 
 def test_the_first_method_stands_only_until_there_is_a_newer_timing(torchleak):
     keep(by_first_method("2.5.1", 1.0), by_first_method("2.6.0", 3.0))
-    assert shown() == {"2.5.1": None, "2.6.0": None}
+    assert shown() == {"2.5.1": 1.0, "2.6.0": 3.0}
+    assert changes_beyond_noise(load_history().machines[0].timings) == []
     keep(in_turns("2.6.0", 2.0))
     assert shown() == {"2.6.0": 2.0}
     assert "1 timings do not compare" in load_history().notes[0]

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from torchleak.history.fault import fault_of, is_same_fault
+from torchleak.history.observation import observe
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
 from torchleak.support.units import KIB, MIB
@@ -36,13 +36,13 @@ def test_holes_are_found_and_both_remedies_work(real_python, scenario, monkeypat
     assert (holes.verdict, holes.counter) == ("fragmentation", "resident")
     assert holes.bytes_per_step == holes.resident_bytes_per_step == pytest.approx(MIB, rel=0.4)
     assert any("Start the program with MALLOC_MMAP_THRESHOLD_=131072" in n for n in holes.notes)
-    assert fault_of(holes).counter == "resident"
+    assert observe(holes).fault.counter == "resident"
     assert check("table[n] = frame.sum()").verdict in ("clean", "bounded")
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")
     left = check("kept.append(frame.sum())")
     assert (left.verdict, left.counter) == ("leak", "heap")
     assert left.resident_bytes_per_step < 8 * KIB
-    assert not is_same_fault(holes, left)
+    assert not observe(holes).has_same_fault_as(observe(left))
 
 
 ALIGNED = """

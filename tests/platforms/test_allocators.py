@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from torchleak.history.fault import read
+from torchleak.history.observation import observe
 
 HEADER = """
 import ctypes, itertools, mmap
@@ -46,7 +46,7 @@ def test_an_allocator_without_figures_gives_the_coarser_limit(measure, preload):
     record = measure(HEADER + "pass").record
     assert (record.verdict, record.detection_limit_bytes) == ("clean", 16 * 1024)
     assert any("coarser" in note for note in record.notes)
-    assert read(record).is_coarse
+    assert observe(record).is_coarse
     record = measure(HEADER + "kept[n] = b'x' * 65_000").record
     assert (record.verdict, record.counter) == ("leak", "resident")
 

@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 from site_world import keep, record
 
-from torchleak.bisection.evidence import Evidence, Range
-from torchleak.history.changes import compare
-from torchleak.history.fault import read
+from torchleak.bisection.evidence import Evidence
+from torchleak.history.change import Span
+from torchleak.history.comparison import compare
 from torchleak.history.load import load_history
+from torchleak.history.observation import observe
 
 BLIND = {"details": {"blind_counter": "heap"}}
 
@@ -30,13 +31,13 @@ def test_only_a_fault_that_would_have_shown_is_fixed(before, its_fields, after, 
         "2.9.1": record("2.9.1", before, "torch_load_repeat", **its_fields),
         "2.10.0": record("2.10.0", after, "torch_load_repeat", **BLIND),
     }
-    evidence = Evidence(list(records), {release: read(r) for release, r in records.items()})
-    assert evidence.ranges() == [Range("2.9.1", "2.9.1", None, "2.10.0" if is_fix else None)]
+    evidence = Evidence(list(records), {release: observe(r) for release, r in records.items()})
+    assert evidence.ranges() == [Span(["2.9.1"], None, "2.10.0" if is_fix else None)]
     assert evidence.skipped == ([] if is_fix else ["2.10.0"])
 
     keep(*records.values())
     (machine,) = load_history(Path("results")).machines
-    (change,) = (c for c in compare(machine, *records).changes if c.before)
+    [(series, change)] = (c for c in compare(machine, *records).changes.items() if c[0].records)
     assert change.kind == ("ceased" if is_fix else "not_compared")
-    assert change.series.was_relieved(change.series.episodes[0]) == is_fix
-    assert bool(change.series.nearest_without(change.before)) == is_fix
+    assert series.spans[0].is_relieved == is_fix
+    assert bool(series.nearest_without(change.before)) == is_fix

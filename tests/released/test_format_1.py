@@ -33,6 +33,12 @@ def names(entries):
     return {(entry["scenario"], entry["variant"]) for entry in entries}
 
 
+def figures(file):
+    """Takes out each row's values, parameters, workload and date. Its noise is derived afresh."""
+    rows = file.pop("results", {}).items()
+    return {name: (*row[:2], row[2].partition(".")[0], row[3]) for name, row in rows}
+
+
 def assert_whole(results):
     """Every record is there, and asv's files, which may be derived again, hold the same figures."""
     stored = records_in(results / "released")
@@ -44,7 +50,7 @@ def assert_whole(results):
             json.loads((root / "released" / name).read_text(), parse_constant=str)
             for root in (FORMAT_1, results)
         )
-        assert now.pop("results", {}).items() >= then.pop("results", {}).items()
+        assert figures(now).items() >= figures(then).items()
         assert now.items() >= then.items()
 
 
@@ -119,7 +125,7 @@ def test_run_adds_to_it(user, results):
     assert_whole(results)
 
 
-def test_publish_over_its_site_and_preview(user, results):
+def test_publish_and_preview(user, results):
     # As a clone with these scenarios alone, which spares drawing the whole shipped history.
     for folder in ("repro", "src/torchleak"):
         (user.folder / folder).mkdir(parents=True)
@@ -127,10 +133,7 @@ def test_publish_over_its_site_and_preview(user, results):
         shutil.copy(CHECKOUT / "repro" / f"{name}.py", user.folder / "repro")
     shutil.copy(CHECKOUT / "asv.conf.json", user.folder)
     shutil.copytree(CHECKOUT / "benchmarks", user.folder / "benchmarks")
-    (site := user.folder / "html").mkdir()
-    mark = "`torchleak publish` wrote this folder, and replaces it.\n"
-    (site / ".torchleak-site").write_text(mark)
-    (site / "index.html").write_text("the earlier site")
+    site = user.folder / "html"
     user.call("publish")
     assert_whole(results)
 

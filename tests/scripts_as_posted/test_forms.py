@@ -247,8 +247,7 @@ def test_bad_files_are_refused_with_the_cause(load, content, name, message):
     ("entry", "injected"),
     [
         ({"injected": True, "about": "Planted."}, True),
-        ("Injected: as in 0.1.", True),
-        ({"injected": False, "about": "Injected noise."}, False),
+        ("Injected noise.", False),
     ],
 )
 def test_a_variant_declares_that_it_plants_its_fault(load, entry, injected):

@@ -10,7 +10,7 @@ import pytest
 from sweep.tiny_project import BRIEFLY, install, job_folders
 
 from torchleak.cli.main import main
-from torchleak.history.timings import comparable
+from torchleak.history.entries import comparable
 from torchleak.records import hardware
 from torchleak.records.hardware import read_description
 from torchleak.records.model import Timing

@@ -2,91 +2,94 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from asv_runner.statistics import compute_stats
-
-from torchleak.asv_plugin.history import is_release, tag_of, timestamp
+from torchleak.asv_plugin.history import tag_of, timestamp
 from torchleak.asv_plugin.noise import STATS, stats_of
 from torchleak.asv_plugin.suite import Benchmark, benchmarks
-from torchleak.history.timings import Place, comparable
+from torchleak.history.entries import comparable
 from torchleak.records.hardware import read_description, write_description
-from torchleak.records.model import TIMING_METHOD, Entry, Record, Timing, best
+from torchleak.records.model import Entry, Record, Timing, best
 from torchleak.records.ownership import BENCHMARKS_FILE, is_whole_json, refuse_foreign
 from torchleak.records.store import Store, set_aside
+from torchleak.releases.table import is_release
 from torchleak.support.estimate import Estimate
 from torchleak.support.files import write_atomically
 from torchleak.support.progress import log
-from torchleak.verdict.judge import METHOD
 
 ENVIRONMENT = "wheels"
 """asv's name for the one environment, which stands for each release's own."""
 
+Rows = dict[str, dict[str, Any]]
+"""One release's results: for each benchmark, its value in each of asv's columns."""
+
 _COLUMNS = ("result", "params", "version", "started_at", *(f"stats_{name}" for name in STATS))
 _FILE_FORMAT = 2
 
-_Row = Callable[[Benchmark, Sequence[Entry | None]], list[Any]]
 
-
-def export_results(results: Path, *, to_be_shown: bool = False) -> None:
-    """Bring benchmarks.json and every machine's asv files up to date. Needs no torch.
-
-    Rows that 0.1 could write stay as it did. A copy `to_be_shown` by asv gets their noise too.
-    """
+def export_results(results: Path) -> None:
+    """Bring benchmarks.json and every machine's asv files up to date. Needs no torch."""
     refuse_foreign(results)
     store, suite = Store(results), benchmarks()
-    described = {benchmark.name: benchmark.describe() for benchmark in suite}
-    results.mkdir(parents=True, exist_ok=True)
-    _update(results / BENCHMARKS_FILE, {**described, "version": _FILE_FORMAT})
+    write_listing(results, [benchmark.describe() for benchmark in suite])
     for machine in store.machines():
         if any(map(is_release, store.releases(machine))):
             with store.lock(machine):
                 store.repair(machine)
-                _export_machine(store, machine, suite, _shown_row if to_be_shown else _stored_row)
+                entries = official_entries(store, machine)
+                write_result_files(results / machine, entries, suite, {})
+                if read_description(results / machine) is None:
+                    system = max((entry.os for entry in entries), default="")
+                    write_description(results / machine, {"os": system})
 
 
-def _export_machine(store: Store, machine: str, suite: Sequence[Benchmark], row: _Row) -> None:
-    folder = store.root / machine
-    outdated, system = set(folder.glob(f"v*-{ENVIRONMENT}.json")), ""
-    stored = {r: store.load(machine, r) for r in filter(is_release, store.releases(machine))}
+def official_entries(store: Store, machine: str) -> list[Entry]:
+    releases = filter(is_release, store.releases(machine))
+    return [entry for r in releases for entry in store.load(machine, r) if entry.torch == r]
+
+
+def write_listing(results: Path, described: Iterable[Mapping[str, Any]]) -> None:
+    results.mkdir(parents=True, exist_ok=True)
+    listing = {benchmark["name"]: benchmark for benchmark in described}
+    _update(results / BENCHMARKS_FILE, {**listing, "version": _FILE_FORMAT})
+
+
+def write_result_files(
+    folder: Path, entries: Sequence[Entry], suite: Sequence[Benchmark], own: Mapping[str, Rows]
+) -> None:
+    """One for each of a machine's releases. `own` has the rows of the user's own benchmarks."""
     targets = {benchmark.target.name: benchmark.target for benchmark in suite}
-    timings = {t.key[:4]: t for t in comparable(chain(*stored.values()), targets)}
-    for release, entries in stored.items():
-        if entries:
-            path = folder / f"{tag_of(release)}-{ENVIRONMENT}.json"
-            outdated.discard(path)
-            if _make_room(path):
-                _update(path, _result_file(machine, release, entries, timings, suite, row))
-            system = max(system, *(entry.os for entry in entries))
+    timings = {timing.key[:4]: timing for timing in comparable(entries, targets)}
+    records = best(entries, Record)
+    pythons = {e.torch: e.python for e in sorted(entries, key=lambda e: e.date) if e.python}
+    outdated = set(folder.glob(f"v*-{ENVIRONMENT}.json"))
+    for release in sorted({*own, *(entry.torch for entry in entries if entry.torch)}):
+        rows: Rows = {}
+        for benchmark in suite:
+            keys = [request.key(release)._replace(settings="") for request in benchmark.requests()]
+            is_timed = benchmark.figure.kind is Timing
+            found = [timings.get(key[:4]) if is_timed else records.get(key) for key in keys]
+            if any(found):
+                rows[benchmark.name] = _row(benchmark, found)
+        path = result_file(folder, release)
+        outdated.discard(path)
+        if _make_room(path):
+            rows |= own.get(release, {})
+            _update(path, _content(folder.name, release, pythons.get(release, ""), rows))
     for path in filter(_was_derived, outdated):
         path.unlink()
-    if read_description(folder) is None:
-        write_description(folder, {"os": system})
 
 
-def _result_file(
-    machine: str,
-    release: str,
-    entries: list[Entry],
-    timings: Mapping[Place, Timing],
-    suite: Sequence[Benchmark],
-    row: _Row,
-) -> dict[str, Any]:
-    entries = sorted(entries, key=lambda entry: entry.date)
-    records = best(entries, Record)
-    rows = {}
-    for benchmark in suite:
-        keys = [request.key(release)._replace(settings="") for request in benchmark.requests()]
-        is_timed = benchmark.figure.kind is Timing
-        found = [timings.get(key[:4]) if is_timed else records.get(key) for key in keys]
-        # The first method of timing had no such figure, and a row of skips would list it.
-        if any(e and (not e.has_value or benchmark.figure.read(e) or not is_timed) for e in found):
-            rows[benchmark.name] = row(benchmark, found)
-    python = next((entry.python for entry in reversed(entries) if entry.python), "")
+def result_file(folder: Path, release: str) -> Path:
+    return folder / f"{tag_of(release)}-{ENVIRONMENT}.json"
+
+
+def _content(machine: str, release: str, python: str, rows: Rows) -> dict[str, Any]:
+    columns = list(dict.fromkeys([*_COLUMNS, *(name for row in rows.values() for name in row)]))
+    used = {name: columns[: max(map(columns.index, row)) + 1] for name, row in rows.items()}
     return {
         "commit_hash": tag_of(release),
         "env_name": ENVIRONMENT,
@@ -96,44 +99,22 @@ def _result_file(
         "python": python,
         "requirements": {},
         "env_vars": {},
-        "result_columns": _COLUMNS,
-        "results": rows,
+        "result_columns": columns,
+        "results": {name: list(map(row.get, used[name])) for name, row in rows.items()},
         "version": _FILE_FORMAT,
     }
 
 
-def _shown_row(benchmark: Benchmark, entries: Sequence[Entry | None]) -> list[Any]:
-    found = map(benchmark.value, entries)
-    stats = [stats_of(each) if isinstance(each, Estimate) else {} for each in found]
-    # asv shows a result of no version, and drops one of another.
-    return _row(benchmark, entries, None if _are_old(entries) else benchmark.version, stats)
-
-
-def _stored_row(benchmark: Benchmark, entries: Sequence[Entry | None]) -> list[Any]:
-    if benchmark.figure.kind is Timing and not _are_old(entries):
-        return _shown_row(benchmark, entries)
-    is_time = benchmark.figure.asv_type == "time"
-    samples = (entry.seconds if is_time and isinstance(entry, Timing) else [] for entry in entries)
-    stats = [compute_stats(each, 1)[1] or {} for each in samples]
-    return _row(benchmark, entries, f"{benchmark.target.version}.{METHOD}", stats)
-
-
-def _are_old(entries: Sequence[Entry | None]) -> bool:
-    return any(isinstance(entry, Timing) and entry.method != TIMING_METHOD for entry in entries)
-
-
-def _row(
-    benchmark: Benchmark,
-    entries: Sequence[Entry | None],
-    version: str | None,
-    stats: Sequence[Mapping[str, float]],
-) -> list[Any]:
-    found = map(benchmark.value, entries)
-    values = [_short(each.value if isinstance(each, Estimate) else each) for each in found]
-    started = max(_milliseconds(entry.date) for entry in entries if entry is not None)
-    row = [values, benchmark.describe()["params"], version, started]
-    if any(stats):
-        row += [[_short(spread.get(name)) for spread in stats] for name in STATS]
+def _row(benchmark: Benchmark, entries: Sequence[Entry | None]) -> dict[str, Any]:
+    found = list(map(benchmark.value, entries))
+    row = {
+        "result": [_short(each.value if isinstance(each, Estimate) else each) for each in found],
+        "params": benchmark.describe()["params"],
+        "version": benchmark.version,
+        "started_at": max(_milliseconds(entry.date) for entry in entries if entry),
+    }
+    if any(stats := [stats_of(each) if isinstance(each, Estimate) else {} for each in found]):
+        row |= {f"stats_{name}": [_short(each.get(name)) for each in stats] for name in STATS}
     return row
 
 

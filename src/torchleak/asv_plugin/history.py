@@ -9,12 +9,11 @@ from asv.repo import NoSuchNameError, Repo
 from asv.util import UserError
 
 from torchleak.releases.spec import parse_spec, parse_version
-from torchleak.releases.table import all_releases, newest, release_date, version_key
+from torchleak.releases.table import all_releases, is_release, newest, release_date, version_key
 from torchleak.support.errors import UsageError
 
 BRANCH = "releases"
 _NAMES_OF_THE_NEWEST = (None, BRANCH, "HEAD", "main", "master")
-_RELEASE = re.compile(r"[0-9]{1,4}\.[0-9]{1,4}\.[0-9]{1,4}")
 _ANCESTOR = re.compile(r"(.+?)(\^+|~[0-9]{0,3})")
 
 
@@ -24,10 +23,6 @@ def tag_of(release: str) -> str:
 
 def release_of(tag: str) -> str:
     return tag.removeprefix("v")
-
-
-def is_release(text: str) -> bool:
-    return bool(_RELEASE.fullmatch(text))
 
 
 def timestamp(release: str) -> int:

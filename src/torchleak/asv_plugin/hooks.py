@@ -31,7 +31,7 @@ from asv.results import Results
 from asv.util import UserError
 
 from torchleak.asv_plugin.discovery import Discovery
-from torchleak.asv_plugin.export import export_results
+from torchleak.asv_plugin.export import export_results, official_entries, result_file
 from torchleak.asv_plugin.history import release_of
 from torchleak.asv_plugin.noise import stats_of_result
 from torchleak.asv_plugin.publisher import finish_pages, refuse_foreign_pages, site_around
@@ -39,10 +39,11 @@ from torchleak.asv_plugin.spawner import ReleaseSpawner
 from torchleak.asv_plugin.workspace import Workspace
 from torchleak.measuring.archive import Archive
 from torchleak.measuring.request import Request
-from torchleak.records.hardware import describe_this_machine
+from torchleak.records.hardware import describe_this_machine, read_description
 from torchleak.records.machine import machine_name
 from torchleak.records.model import Entry
 from torchleak.records.ownership import ForeignResults
+from torchleak.records.store import Store
 from torchleak.report.sweep import warn_of_unusual_conditions
 from torchleak.support.errors import TorchleakError
 from torchleak.support.text import printable
@@ -52,11 +53,6 @@ from torchleak.verdict.judge import Limits
 
 Stock = Callable[[], int | None]
 """asv's own command, which returns its exit code."""
-
-_NO_PROFILE = (
-    "The workloads run in the probe's processes, out of cProfile's reach. "
-    "`torchleak explain NAME` shows which line allocates."
-)
 
 
 @cache
@@ -106,12 +102,11 @@ def _wrap(command: Any, around: Callable[[Stock, Any, Namespace], int | None]) -
 @contextmanager
 def _in_workspace(conf: Any) -> Iterator[Workspace]:
     results = Path(conf.results_dir)
+    store = Store(results)
+    stored = {name: official_entries(store, name) for name in store.machines()}
+    machines = {n: (read_description(results / n) or {}, own) for n, own in stored.items() if own}
     with tempfile.TemporaryDirectory() as scratch, patch.object(conf, "results_dir", scratch):
-        workspace = Workspace(Path(scratch))
-        workspace.add_own_results_of(results)
-        workspace.add_records_of(results)
-        workspace.write_asv_files()
-        yield workspace
+        yield Workspace(Path(scratch), machines, results)
 
 
 def _read(stock: Stock, conf: Any, arguments: Namespace) -> int | None:
@@ -173,8 +168,8 @@ def _compare(stock: Stock, conf: Any, arguments: Namespace) -> int | None:
     with _in_workspace(conf) as workspace:
         able = [
             machine
-            for machine in workspace.machines()
-            if all(workspace.result_file(machine, release).exists() for release in wanted)
+            for machine in workspace.machines
+            if all(result_file(workspace.folder / machine, release).exists() for release in wanted)
         ]
         if arguments.machine is None:
             if not able:
@@ -203,7 +198,10 @@ def _preview(stock: Stock, conf: Any, arguments: Namespace) -> int | None:
 
 
 def _refuse_to_profile(stock: Stock, conf: Any, arguments: Namespace) -> None:
-    raise UserError(_NO_PROFILE)
+    raise UserError(
+        "The workloads run in the probe's processes, out of cProfile's reach. "
+        "`torchleak explain NAME` shows which line allocates."
+    )
 
 
 def _named_machine(**options: Any) -> Any:

@@ -31,29 +31,28 @@ class AsvStep(NamedTuple):
 
 
 def steps_of(
-    points: Mapping[int, Estimate], threshold: float, fault: str = "peak"
+    points: Mapping[int, Estimate], threshold: float, metric: str = "peak"
 ) -> list[AsvStep]:
     """The two releases at each step's edge have intervals that are `threshold` apart.
 
     So the change outlasts the noise of measuring them again. A release that fits the levels on
-    both sides belongs to neither. `fault` is the figure's: "time", "peak" or "leak".
+    both sides belongs to neither.
     """
-    # Times by the first method have no interval, so they never make a step.
-    kept = [point for point in points.items() if math.isfinite(point[1].high)]
-    if fault == "time":
+    kept = list(points.items())
+    if metric == "time":
         threshold = max(threshold, _SCATTERS * scatter([point.value for _, point in kept]))
-    levels = _levels(kept or list(points.items())[-1:], threshold)
-    while fault == "time" and (outlier := _first_outlier(levels)):
+    levels = _levels(kept, threshold)
+    while metric == "time" and (outlier := _first_outlier(levels)):
         kept.remove(outlier)
         levels = _levels(kept, threshold)
-    return [_step(level, threshold, _LONE_NOISE.get(fault, 0)) for level in levels]
+    return [_step(level, threshold, _LONE_NOISE.get(metric, 0)) for level in levels]
 
 
 def _levels(points: Sequence[_Point], threshold: float) -> list[list[_Point]]:
     levels = [[points[0]]]
     for revision, point in points[1:]:
-        if _are_apart(_typical(levels[-1]), point, threshold):
-            while levels[-1][1:] and not _are_apart(levels[-1][-1][1], point, threshold):
+        if point.differs_from(_typical(levels[-1]), 1, threshold):
+            while levels[-1][1:] and not point.differs_from(levels[-1][-1][1], 1, threshold):
                 levels[-1].pop()
             levels.append([])
         levels[-1].append((revision, point))
@@ -69,11 +68,6 @@ def _first_outlier(levels: Sequence[Sequence[_Point]]) -> _Point | None:
         if len(level) == 1 and not is_on_the_way:
             return level[0]
     return None
-
-
-def _are_apart(one: Estimate, other: Estimate, threshold: float) -> bool:
-    lower, higher = sorted((one, other), key=lambda estimate: estimate.value)
-    return higher.low > lower.high + abs(lower.high) * threshold
 
 
 def _typical(level: Sequence[_Point]) -> Estimate:

@@ -26,10 +26,10 @@ def replace_steps(conf: Config, benchmark: Benchmark, lines: Sequence[GraphLine]
         steps = line.graph.get_steps()
         steps = steps if line.graph.scalar_series else steps[line.index]
         threshold = max(set_for_it, default=LEAST_CHANGE)
-        steps[:] = steps_of(line.points, threshold, benchmark.figure.fault)
+        steps[:] = steps_of(line.points, threshold, benchmark.figure.metric)
 
 
-def telling_first(benchmark: Benchmark, lines: Sequence[GraphLine]) -> list[GraphLine]:
+def faulty_cases_first(benchmark: Benchmark, lines: Sequence[GraphLine]) -> list[GraphLine]:
     """Those that have points. The first is a case that shows its fault, if there is one."""
 
     def rank(line: GraphLine) -> tuple[object, ...]:
@@ -37,7 +37,7 @@ def telling_first(benchmark: Benchmark, lines: Sequence[GraphLine]) -> list[Grap
         return (
             variant.role == "case",
             any(point.value for point in line.points.values()),
-            variant.figure == benchmark.figure.fault,
+            variant.figure == benchmark.figure.metric,
             benchmark.target.role_on(request.device) == "home",
             not variant.injected,
             len(line.graph.data_points),
@@ -78,7 +78,7 @@ def add_intervals(html: Path, lines: Sequence[GraphLine]) -> None:
             _write(html, graph.path, rows)
 
 
-def mend_list(
+def rewrite_list(
     html: Path, machine: Mapping[str, str], lines: Mapping[str, Sequence[GraphLine]]
 ) -> None:
     """A machine's list keeps what was measured, with its latest value and that one's noise."""

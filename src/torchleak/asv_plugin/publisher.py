@@ -49,7 +49,7 @@ class ReleasePages(OutputPublisher):  # type: ignore[misc]
         lines = _keep_drawable(benchmarks, lines)
         for benchmark in filter(lambda each: each.name in lines, suite.benchmarks()):
             overviews.replace_steps(conf, benchmark, lines[benchmark.name])
-            ranked = overviews.telling_first(benchmark, lines[benchmark.name])
+            ranked = overviews.faulty_cases_first(benchmark, lines[benchmark.name])
             benchmarks[benchmark.name].update(overviews.describe(benchmark, ranked))
             overviews.write_summary(html, ranked[0])
         for own in lines.values():
@@ -57,7 +57,7 @@ class ReleasePages(OutputPublisher):  # type: ignore[misc]
         SummaryList.publish(conf, repo, benchmarks, graphs, revisions)
         for machine in map(dict, {tuple(graph.params.items()) for _, graph in graphs}):
             _fill_missing_graphs(html, machine, benchmarks)
-            overviews.mend_list(html, machine, lines)
+            overviews.rewrite_list(html, machine, lines)
 
 
 def finish_pages(html: Path, site: Mapping[str, str] | None) -> None:
@@ -123,19 +123,25 @@ def _keep_drawable(
     benchmarks: dict[str, Any], lines: Mapping[str, list[GraphLine]]
 ) -> dict[str, list[GraphLine]]:
     for name, benchmark in list(benchmarks.items()):
-        if name != _inert(name):
+        if name != _without_markup(name):
             log.info(f"{name} is left off asv's pages, which would read its name as HTML.")
             del benchmarks[name]
         elif not any(line.points for line in lines[name]):
             del benchmarks[name]  # never measured: an empty box in the grid
         else:
-            benchmark.update({key: _inert(benchmark[key]) for key in _LABELS & benchmark.keys()})
+            benchmark.update(
+                {key: _without_markup(benchmark[key]) for key in _LABELS & benchmark.keys()}
+            )
     return {name: lines[name] for name in benchmarks}
 
 
-def _inert(label: Any) -> Any:
+def _without_markup(label: Any) -> Any:
     """asv's pages read labels as HTML, and a parameter may well be `<function relu>`."""
-    return list(map(_inert, label)) if isinstance(label, list) else label.translate(_LOOKALIKES)
+    return (
+        list(map(_without_markup, label))
+        if isinstance(label, list)
+        else label.translate(_LOOKALIKES)
+    )
 
 
 def _fill_missing_graphs(

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
-from statistics import median
 from typing import Any
 
 from torchleak.measuring.request import Request
@@ -36,13 +35,13 @@ class Figure:
         return "peakmemory" if prefix == "peakmem" else prefix
 
     @property
-    def fault(self) -> str:
+    def metric(self) -> str:
         """The `Variant.figure` whose faults it shows."""
         return "time" if self.asv_type == "time" else "peak" if "peak" in self.name else "leak"
 
 
 def host_peak(record: Record) -> Estimate | None:
-    """A verdict's is read from resident memory."""
+    """A verdict's peak is read from resident memory, and has its noise."""
     peak = record.peak_host_bytes
     return None if peak is None else Estimate.around(peak, RESIDENT_NOISE)
 
@@ -51,19 +50,7 @@ def _timed(name: str, title: str, read: Callable[[Timing], Value]) -> Figure:
     return Figure(name, title, Timing, read, _COMPUTING)
 
 
-def _time(timing: Timing) -> Estimate | None:
-    return timing.time or _unbounded(median(timing.seconds) if timing.seconds else None)
-
-
-def _resident(timing: Timing) -> Estimate | None:
-    return timing.resident_peak or _unbounded(timing.peak_resident_bytes)
-
-
-def _unbounded(value: float | None) -> Estimate | None:
-    """By the first method of timing, whose noise is unknown: it differs from nothing."""
-    return None if value is None else Estimate(value, -math.inf, math.inf)
-
-
+_TIME, _RESIDENT = attrgetter("time"), attrgetter("resident_peak")
 _LEAKED, _DEVICE_PEAK, _STRANDED = map(
     attrgetter, ("bytes_per_step", "peak_device_bytes", "stranded_bytes")
 )
@@ -72,13 +59,13 @@ _SCENARIO_FIGURES = (
     Figure("track_peak_host_bytes", "host peak above baseline", Record, host_peak),
     Figure("track_peak_device_bytes", "device peak above baseline", Record, _DEVICE_PEAK, _GPUS),
     Figure("track_stranded_bytes", "stranded bytes", Record, _STRANDED, _GPUS),
-    _timed("time_step", "time per step", _time),
-    _timed("peakmem_steps", "peak resident memory", _resident),
+    _timed("time_step", "time per step", _TIME),
+    _timed("peakmem_steps", "peak resident memory", _RESIDENT),
     _timed("track_peak_work_bytes", "peak of the work", attrgetter("work_peak")),
 )
 _IMPORT_FIGURES = (
-    _timed("time_import", "time", _time),
-    _timed("peakmem_import", "resident memory", _resident),
+    _timed("time_import", "time", _TIME),
+    _timed("peakmem_import", "resident memory", _RESIDENT),
 )
 FIGURE_NAMES = tuple(figure.name for figure in (*_SCENARIO_FIGURES, *_IMPORT_FIGURES))
 

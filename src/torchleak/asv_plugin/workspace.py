@@ -6,85 +6,54 @@ figures reach that one as records, and those of a user's own benchmarks are copi
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from asv.results import Results, get_filename
 
-from torchleak.asv_plugin.export import ENVIRONMENT, export_results
-from torchleak.asv_plugin.history import is_release, release_of, tag_of, timestamp
+from torchleak.asv_plugin.export import ENVIRONMENT, Rows, write_listing, write_result_files
+from torchleak.asv_plugin.history import release_of
+from torchleak.asv_plugin.suite import benchmarks
 from torchleak.records.hardware import read_description, write_description
 from torchleak.records.model import Entry
-from torchleak.records.own_results import AsvRow, OwnResult, drop_own, keep_own, own_results
+from torchleak.records.own_results import OwnResult, drop_own, keep_own, own_results
 from torchleak.records.ownership import BENCHMARKS_FILE
-from torchleak.records.store import Store
+from torchleak.releases.table import is_release
 from torchleak.support.progress import log
 
-Place = tuple[str, str, str]
+Machines = Mapping[str, tuple[Mapping[str, Any], Sequence[Entry]]]
+"""By name: the hardware and the entries."""
+_Place = tuple[str, str, str]
 """A machine, a release and a benchmark's name."""
 
 
 class Workspace:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._own: dict[Place, OwnResult] = {}
-        self._probed: set[str] = set()
-        self._hardware: dict[str, Mapping[str, Any]] = {}
-
-    def add_records(
-        self, machine: str, hardware: Mapping[str, Any], entries: Iterable[Entry]
-    ) -> None:
-        by_release = defaultdict(list)
-        for entry in entries:
-            by_release[entry.torch].append(entry)
-        self._hardware[machine] = hardware
-        (self.folder / machine).mkdir(exist_ok=True)
-        for release, group in by_release.items():
-            lines = msgspec.json.Encoder().encode_lines(group)
-            (self.folder / machine / f"{release}.jsonl").write_bytes(lines)
-
-    def add_records_of(self, results: Path) -> None:
-        store = Store(results)
-        for machine in store.machines():
-            releases = filter(is_release, store.releases(machine))
-            entries = [e for r in releases for e in store.load(machine, r) if e.torch == r]
-            if entries:
-                self.add_records(machine, read_description(results / machine) or {}, entries)
-
-    def add_own_results_of(self, results: Path) -> None:
-        for machine, release, found in own_results(results):
-            if is_release(release):
-                self._hardware.setdefault(machine, read_description(results / machine) or {})
-                self._own |= {(machine, release, own.benchmark.name): own for own in found}
-
-    def machines(self) -> list[str]:
-        return sorted(self._hardware)
-
-    def result_file(self, machine: str, release: str) -> Path:
-        return self.folder / str(get_filename(machine, tag_of(release), ENVIRONMENT))
-
-    def write_asv_files(self) -> None:
-        export_results(self.folder, to_be_shown=True)
-        listing = self._listing()
-        self._probed = set(listing)
-        self._own = {at: own for at, own in self._own.items() if at[2] not in self._probed}
-        by_file = defaultdict(list)
+    def __init__(self, folder: Path, machines: Machines, *own_results_in: Path) -> None:
+        self.folder, self.machines = folder, dict(machines)
+        suite = benchmarks()
+        self._probed = {benchmark.name for benchmark in suite}
+        self._own: dict[_Place, OwnResult] = {}
+        for results in own_results_in:
+            self._add_own_results(results)
+        listing = [benchmark.describe() for benchmark in suite]
+        rows: defaultdict[str, defaultdict[str, Rows]] = defaultdict(lambda: defaultdict(dict))
         # Oldest first, so that a benchmark is described as it was when it last ran.
         for place, own in sorted(self._own.items(), key=lambda item: item[1].row.started_at):
-            listing[own.benchmark.name] = msgspec.to_builtins(own.benchmark)
-            by_file[place[:2]].append(own)
-        (self.folder / BENCHMARKS_FILE).write_text(json.dumps(listing))
-        for (machine, release), found in by_file.items():
-            self._add_rows(machine, release, found)
-        for machine, hardware in self._hardware.items():
-            (self.folder / machine).mkdir(exist_ok=True)
-            write_description(self.folder / machine, {k: str(v) for k, v in hardware.items()})
+            machine, release, name = place
+            listing.append(msgspec.to_builtins(own.benchmark))
+            identity = {"params": own.benchmark.params, "version": own.benchmark.version}
+            rows[machine][release][name] = identity | msgspec.to_builtins(own.row)
+        write_listing(folder, listing)
+        for machine, (hardware, entries) in self.machines.items():
+            (folder / machine).mkdir()
+            write_description(folder / machine, {k: str(v) for k, v in hardware.items()})
+            write_result_files(folder / machine, entries, suite, rows[machine])
 
     def copy_back(self, results: Path) -> None:
         """What asv measured or removed of the user's own benchmarks."""
-        listing, rows = self._listing(), dict(self._own_rows())
+        listing = json.loads((self.folder / BENCHMARKS_FILE).read_bytes())
+        rows = dict(self._own_rows())
         for place in self._own.keys() - rows.keys():
             drop_own(results, *place)
             del self._own[place]
@@ -101,24 +70,14 @@ class Workspace:
             keep_own(results, machine, release, [own])
             self._own[machine, release, name] = own
 
-    def _listing(self) -> dict[str, Any]:
-        return dict(json.loads((self.folder / BENCHMARKS_FILE).read_bytes()))
+    def _add_own_results(self, results: Path) -> None:
+        for machine, release, found in own_results(results):
+            if is_release(release):
+                self.machines.setdefault(machine, (read_description(results / machine) or {}, ()))
+                named = (own for own in found if own.benchmark.name not in self._probed)
+                self._own |= {(machine, release, own.benchmark.name): own for own in named}
 
-    def _add_rows(self, machine: str, release: str, found: list[OwnResult]) -> None:
-        path = self.result_file(machine, release)
-        if not path.exists():
-            when = timestamp(release)
-            empty = Results({"machine": machine}, {}, tag_of(release), when, "", ENVIRONMENT, {})
-            empty.save(str(self.folder))
-        content = json.loads(path.read_bytes())
-        columns = content["result_columns"]
-        columns += [column for column in AsvRow.__struct_fields__ if column not in columns]
-        for own in found:
-            fields = msgspec.to_builtins(own.benchmark) | msgspec.to_builtins(own.row)
-            content["results"][own.benchmark.name] = [fields.get(column) for column in columns]
-        path.write_text(json.dumps(content))
-
-    def _own_rows(self) -> Iterator[tuple[Place, dict[str, Any]]]:
+    def _own_rows(self) -> Iterator[tuple[_Place, dict[str, Any]]]:
         for path in self.folder.glob(f"*/v*-{ENVIRONMENT}.json"):
             content = json.loads(path.read_bytes())
             for name in content["results"].keys() - self._probed:

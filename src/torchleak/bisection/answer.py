@@ -6,11 +6,14 @@ from functools import cached_property
 from typing import Literal
 
 from torchleak.bisection import pins
-from torchleak.bisection.axis import SharedSetup
-from torchleak.bisection.evidence import Evidence, Range
-from torchleak.bisection.gauge import MeasuredRelease, Metric
+from torchleak.bisection.axis import Axis, SharedSetup
+from torchleak.bisection.evidence import Evidence
+from torchleak.bisection.metrics import MeasuredRelease
 from torchleak.bisection.search import ReleaseSearch
+from torchleak.history.change import LEAST_RISE, Span, Timeline
+from torchleak.history.observation import Metric
 from torchleak.measuring.request import Request
+from torchleak.support.estimate import Estimate
 from torchleak.support.units import MIB
 
 Outcome = Literal["found", "none_affected", "nothing_ran", "ends_contradicted", "disputed"]
@@ -18,7 +21,6 @@ Standing = Literal["confirmed", "unconfirmed", "disputed"]
 
 # A verdict's host peak is resident memory, which late imports and malloc's slack move too.
 _HOST_PEAK_NOISE = 8 * MIB
-_PEAK_RATIO = 1.15
 
 
 @dataclass(frozen=True)
@@ -29,33 +31,29 @@ class Confirmation:
     newer: str
     setup: SharedSetup | None
     """None if the two share no Python."""
-    trials: Mapping[str, MeasuredRelease]
+    timeline: Timeline
 
     @property
     def is_whole(self) -> bool:
-        return sum(trial.reading.is_conclusive for trial in self.trials.values()) == 2
+        return sum(found.is_conclusive for found in self.timeline.values()) == 2
 
 
 @dataclass(frozen=True)
 class BisectionAnswer:
     search: ReleaseSearch
     request: Request
-    trials: Mapping[str, MeasuredRelease]
-    known: Sequence[str]
-    """Every release that pip could choose, searched or not, oldest first."""
+    measured: Mapping[str, MeasuredRelease]
+    axis: Axis
     metric: Metric
-    package: str
-    held_torch: str | None
-    """Where the package is another."""
     confirmations: Sequence[Confirmation] = ()
 
     @cached_property
     def evidence(self) -> Evidence:
-        return Evidence(self.search.releases, {r: t.reading for r, t in self.trials.items()})
+        return Evidence(self.search.releases, {r: m.found for r, m in self.measured.items()})
 
     @cached_property
     def contradicted(self) -> list[str]:
-        return self.search.contradicted(self.evidence.readings)
+        return self.search.contradicted(self.evidence.timeline)
 
     @property
     def outcome(self) -> Outcome:
@@ -74,9 +72,8 @@ class BisectionAnswer:
             return []
         return [
             release
-            for release, trial in confirmation.trials.items()
-            if trial.reading.is_conclusive
-            and trial.reading.shows(evidence.fault) != (release in evidence.affected)
+            for release, found in confirmation.timeline.items()
+            if found.is_conclusive and found.shows(evidence.fault) != (release in evidence.affected)
         ]
 
     def standing(self, confirmation: Confirmation) -> Standing:
@@ -84,15 +81,16 @@ class BisectionAnswer:
             return "disputed"
         return "confirmed" if confirmation.is_whole else "unconfirmed"
 
-    def introduced(self, span: Range) -> str | None:
-        return span.first if self._holds(span.before, span.first) else None
+    def introduced(self, span: Span) -> str | None:
+        return span.first if self._is_established(span.before, span.first) else None
 
-    def fixed(self, span: Range) -> str | None:
-        return span.after if self._holds(span.last, span.after) else None
+    def fixed(self, span: Span) -> str | None:
+        return span.after if self._is_established(span.last, span.after) else None
 
     def up_to(self, older: str, newer: str) -> list[str]:
         """The releases in which a change between the two may have come, `newer` included."""
-        return list(self.known[self.known.index(older) + 1 : self.known.index(newer) + 1])
+        known = self.axis.known
+        return list(known[known.index(older) + 1 : known.index(newer) + 1])
 
     @cached_property
     def safe(self) -> list[str]:
@@ -102,11 +100,11 @@ class BisectionAnswer:
         """
         return list(self.evidence.unaffected) if self.outcome == "found" else []
 
-    def upgrade(self, span: Range) -> str | None:
+    def upgrade(self, span: Span) -> str | None:
         newer = self.evidence.between(span.last, None)
         return next((release for release in newer if release in self.safe), None)
 
-    def downgrade(self, span: Range) -> str | None:
+    def downgrade(self, span: Span) -> str | None:
         older = self.evidence.between(None, span.first)
         return next((release for release in reversed(older) if release in self.safe), None)
 
@@ -114,16 +112,23 @@ class BisectionAnswer:
     def excluded(self) -> list[str]:
         if self.outcome != "found":
             return []
-        return pins.excluded(self.known, self.evidence.affected, self.safe)
+        return pins.excluded(self.axis.known, self.evidence.affected, self.safe)
 
     @property
     def pin(self) -> str | None:
-        return pins.specifier(self.known, self.excluded)
+        return pins.specifier(self.axis.known, self.excluded)
+
+    @property
+    def device_notes(self) -> tuple[str, ...]:
+        here = (each for each in self.measured.values() if each.device == self.request.device)
+        return next((each.device_notes for each in here if each.device_notes), ())
 
     @property
     def peak_change(self) -> tuple[tuple[str, int], tuple[str, int]] | None:
         """Where no leak was found: the lowest and the highest peak seen, if they are far apart."""
-        records = {r: record for r in self.evidence.conclusive if (record := self.trials[r].record)}
+        records = {
+            r: record for r in self.evidence.conclusive if (record := self.measured[r].found.record)
+        }
         on_host = self.request.device == "cpu"
         seen = {
             r: v.peak_host_bytes if on_host else v.peak_device_bytes for r, v in records.items()
@@ -131,10 +136,10 @@ class BisectionAnswer:
         peaks = sorted(((r, v) for r, v in seen.items() if v is not None), key=lambda p: p[1])
         if not peaks or any(record.verdict == "leak" for record in records.values()):
             return None
-        noise = _HOST_PEAK_NOISE if on_host else MIB
-        is_far = peaks[-1][1] > peaks[0][1] * _PEAK_RATIO + noise
+        lowest = Estimate.around(peaks[0][1], _HOST_PEAK_NOISE if on_host else MIB)
+        is_far = Estimate.around(peaks[-1][1], 0).is_worse_than(lowest, LEAST_RISE["peak"])
         return (peaks[0], peaks[-1]) if is_far else None
 
-    def _holds(self, older: str | None, newer: str | None) -> bool:
+    def _is_established(self, older: str | None, newer: str | None) -> bool:
         disputed = [(c.older, c.newer) for c in self.confirmations if self.dissenters(c)]
         return bool(older and newer and not self.contradicted and (older, newer) not in disputed)

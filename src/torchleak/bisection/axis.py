@@ -1,9 +1,9 @@
 """What a bisection varies: the releases of torch, or those of another package."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from torchleak.measuring.measurer import Measurer, Torch
 from torchleak.measuring.request import Request
@@ -22,8 +22,14 @@ class PreparedRelease:
     python: str | None = None
     numpy: str | None = None
     is_repeat: bool = False
-    """Nothing else may tell it from the first measurement, which must not answer for it."""
+    """A confirmation with the same settings, for which the first verdict must not be reused."""
     moved: Moves = field(default_factory=dict)
+
+    @property
+    def overrides(self) -> dict[str, str | None]:
+        """What sets its stored verdict apart from the standard one."""
+        repeat = "repeat" if self.is_repeat else None
+        return {"python": self.python, "numpy": self.numpy, "repeat": repeat}
 
     def measurer(self) -> Measurer:
         return Measurer(self.torch, self.python, self.numpy)
@@ -39,25 +45,31 @@ class SharedSetup:
     """The other packages of which no version suits both."""
 
 
-class Axis(Protocol):
+class Axis(ABC):
     package: str
     known: Sequence[str]
     """Every release that pip could choose, oldest first."""
-    held_torch: str | None
+    held_torch: str | None = None
+    """Where the package is another."""
 
     def may_run(self, release: str) -> bool:
         """False where that can be told without an install."""
+        return True
 
-    def installed(self) -> frozenset[str]: ...
+    def installed(self) -> frozenset[str]:
+        return frozenset()
 
     def foreseen(self, release: str) -> PreparedRelease | None:
         """None where it takes an install to say what would be measured."""
+        return None
 
+    @abstractmethod
     def prepare(
         self, release: str, upcoming: Iterator[str]
     ) -> AbstractContextManager[PreparedRelease]:
         """Raises Unavailable. `upcoming` may be wanted next, the likeliest first."""
 
+    @abstractmethod
     def pair(
         self, older: str, newer: str
     ) -> tuple[SharedSetup, PreparedRelease, PreparedRelease] | None:

@@ -1,47 +1,29 @@
 """Pure: what the verdicts so far say about each release, and about the one fault being followed."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cache
-from itertools import groupby, pairwise
+from itertools import pairwise
 from typing import Literal
 
 from packaging.version import Version
 
-from torchleak.bisection.levels import figures, graded
-from torchleak.history.fault import Fault, Reading, gravest
+from torchleak.history.change import Span, Timeline, against_best, estimates_in, find_spans
+from torchleak.history.observation import Observation, ObservedFault, most_severe
 
 State = Literal["affected", "unaffected", "unknown"]
 
 
-@dataclass(frozen=True)
-class Range:
-    """Affected releases, between the nearest that were measured without the fault."""
-
-    first: str
-    last: str
-    before: str | None
-    after: str | None
-
-
-@dataclass(frozen=True)
-class OtherFault:
-    first: str
-    last: str
-    fault: Fault
-
-
 class Evidence:
-    """Derived afresh from all readings, so a graver fault seen late regrades the earlier ones."""
+    """It follows the most severe fault seen so far, so a later release can regrade earlier ones."""
 
-    def __init__(self, releases: Sequence[str], readings: Mapping[str, Reading]) -> None:
+    def __init__(self, releases: Sequence[str], timeline: Timeline) -> None:
         self.releases = list(releases)
-        tried = graded({r: readings[r] for r in releases if r in readings})
-        self.fault = gravest([f for reading in tried.values() for f in reading.faults])
-        self.readings = {r: reading.as_evidence_of(self.fault) for r, reading in tried.items()}
-        self.conclusive = [r for r, reading in self.readings.items() if reading.is_conclusive]
-        self.skipped = [r for r, reading in self.readings.items() if not reading.is_conclusive]
-        self.affected = [r for r in self.conclusive if self.readings[r].shows(self.fault)]
+        tried = against_best({r: timeline[r] for r in releases if r in timeline})
+        self.fault = most_severe([f for found in tried.values() for f in found.faults])
+        self.timeline = {r: self._as_evidence(found) for r, found in tried.items()}
+        self.conclusive = [r for r, found in self.timeline.items() if found.is_conclusive]
+        self.skipped = [r for r, found in self.timeline.items() if not found.is_conclusive]
+        self.affected = [r for r in self.conclusive if self.timeline[r].shows(self.fault)]
         self.unaffected = [r for r in self.conclusive if r not in self.affected]
 
     def between(self, older: str | None, newer: str | None) -> list[str]:
@@ -50,32 +32,31 @@ class Evidence:
         return self.releases[start : self.releases.index(newer) if newer else None]
 
     def untried(self, older: str | None = None, newer: str | None = None) -> list[str]:
-        return [release for release in self.between(older, newer) if release not in self.readings]
+        return [release for release in self.between(older, newer) if release not in self.timeline]
 
     def state(self, release: str) -> State:
         """As measured, or else as inferred from two neighbours that agree."""
-        if release in self.readings:
+        if release in self.timeline:
             if release in self.skipped:
                 return "unknown"
             return "affected" if release in self.affected else "unaffected"
         sides = (self.between(None, release)[::-1], self.between(release, None))
-        measured = [[self.state(r) for r in side if r in self.readings] for side in sides]
+        measured = [[self.state(r) for r in side if r in self.timeline] for side in sides]
         if all(states[:1] == ["unknown"] for states in measured):
             return "unknown"
         older, newer = ([state for state in side if state != "unknown"] for side in measured)
         return older[0] if older and older[:1] == newer[:1] else "unknown"
 
-    def ranges(self) -> list[Range]:
-        """Oldest first."""
-        padded: list[str | None] = [None, *self.conclusive, None]
-        runs = (list(run) for _, run in groupby(self.conclusive, self.state))
-        return [
-            Range(
-                run[0], run[-1], padded[padded.index(run[0]) - 1], padded[padded.index(run[-1]) + 1]
-            )
-            for run in runs
-            if run[0] in self.affected
-        ]
+    def behaviour(self, release: str) -> object:
+        other = self.other_fault(release)
+        return self.state(release), other and other.kind
+
+    def ranges(self) -> list[Span]:
+        """Of affected releases, oldest first."""
+        return [span for span in self._spans() if span.first in self.affected]
+
+    def other_faults(self) -> list[Span]:
+        return [span for span in self._spans() if span.first not in self.affected]
 
     def boundaries(self) -> list[tuple[str, str]]:
         """(older, newer) wherever the fault comes or goes, the newest first."""
@@ -84,27 +65,30 @@ class Evidence:
 
     def jumps(self) -> list[tuple[str, str]]:
         """(older, newer), both affected, between which a figure makes most of its whole change."""
-        found, half = figures(self.readings), self.fault.size / 2 if self.fault else 0
+        found, half = estimates_in(self.timeline), self.fault.size / 2 if self.fault else 0
         return [
             (a, b)
             for a, b in pairwise(self.conclusive if found else ())
             if {a, b} <= {*self.affected}
             and abs(found[a].value - found[b].value) > half
-            and (found[a].is_worse_than(found[b]) or found[b].is_worse_than(found[a]))
+            and found[a].differs_from(found[b])
         ]
 
-    def other_fault(self, release: str) -> Fault | None:
+    def other_fault(self, release: str) -> ObservedFault | None:
         """What is wrong with a release that does not have the followed fault."""
-        return gravest(self.readings[release].faults) if release in self.unaffected else None
+        return most_severe(self.timeline[release].faults) if release in self.unaffected else None
 
-    def other_faults(self) -> list[OtherFault]:
-        found = []
-        pairs = ((release, self.other_fault(release)) for release in self.conclusive)
-        for _, group in groupby(pairs, lambda pair: pair[1] and pair[1].kind):
-            run = list(group)
-            if worst := gravest([fault for _, fault in run if fault]):
-                found.append(OtherFault(run[0][0], run[-1][0], worst))
-        return found
+    def _spans(self) -> list[Span]:
+        return find_spans(self.timeline, lambda a, b: self.behaviour(a) == self.behaviour(b))
+
+    def _as_evidence(self, found: Observation) -> Observation:
+        if not (found.is_conclusive and found.could_miss(self.fault)):
+            return found
+        reason = (
+            f"it reads {found.verdict}, but this build hides its tensors from the heap counter, "
+            "and the fault is too fine for resident memory to show"
+        )
+        return Observation("inconclusive", reason=reason)
 
 
 @cache

@@ -10,7 +10,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from torchleak.bisection.axis import PreparedRelease, SharedSetup, within_ends
+from torchleak.bisection.axis import Axis, PreparedRelease, SharedSetup, within_ends
 from torchleak.environments import extras
 from torchleak.environments.companions import domain_libraries
 from torchleak.environments.interpreter import Interpreter
@@ -51,19 +51,15 @@ def open_package_axis(
         yield PackageAxis(wanted, torch, request, measurer.interpreter(_needing(request, ())))
 
 
-class PackageAxis:
+class PackageAxis(Axis):
     """The first version that is met of every other package is kept, wherever a release allows."""
 
     def __init__(
         self, wanted: Requirement, torch: Torch, request: Request, bare: Interpreter
     ) -> None:
         self.package = wanted.name
-        self._bounds, self._torch, self._request, self._bare = (
-            wanted.specifier,
-            torch,
-            request,
-            bare,
-        )
+        self._bounds = wanted.specifier
+        self._torch, self._request, self._bare = torch, request, bare
         texts = request.target.requirements
         named = list(zip(texts, extras.parse_requirements(texts), strict=True))
         self._others = {t: canonicalize_name(r.name) for t, r in named if not self._is_own(r)}
@@ -71,8 +67,8 @@ class PackageAxis:
         self._contents = extras.read_torch_contents(bare)
         self._held: dict[str, extras.Package] = {}
         self._needs: dict[str, Packages] = {}
-        self.held_torch: str | None = self._contents.packages["torch"].version
-        self.known: Sequence[str] = released_versions(self.package, self._contents.python)
+        self.held_torch = self._contents.packages["torch"].version
+        self.known = released_versions(self.package, self._contents.python)
         if not self.known:
             raise UsageError(
                 f"your indexes have no release of {self.package} for Python "
@@ -105,15 +101,6 @@ class PackageAxis:
                 f"{self.known[0]} to {self.known[-1]}"
             )
         return within_ends(chosen, good, bad)
-
-    def may_run(self, release: str) -> bool:
-        return True
-
-    def installed(self) -> frozenset[str]:
-        return frozenset()
-
-    def foreseen(self, release: str) -> PreparedRelease | None:
-        return None
 
     @contextmanager
     def prepare(self, release: str, upcoming: Iterator[str]) -> Iterator[PreparedRelease]:
@@ -161,7 +148,7 @@ class PackageAxis:
 
 
 def _own_copy(package: str, target: Target) -> str | None:
-    """As in the package's own checkout."""
+    """A copy that Python would import first, as in the package's own checkout."""
     folder = target.path if target.kind == "command" else target.path.parent
     folders = [str(folder), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     found = PathFinder.find_spec(package.replace("-", "_"), folders)

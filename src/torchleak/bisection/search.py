@@ -1,13 +1,13 @@
-"""Pure: which release to try next. It keeps no state, so it resumes from any set of readings."""
+"""Pure: which release to try next. It keeps no state, so it resumes from any timeline."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import Literal
 
 from torchleak.bisection.evidence import Evidence, minor
-from torchleak.bisection.levels import Excess, Level
-from torchleak.history.fault import Reading
+from torchleak.history.change import Timeline, estimates_in
+from torchleak.history.observation import Observation
 from torchleak.support.units import KIB
 
 # Trickles of small objects are common, and say nothing about a larger leak in between. Anything
@@ -33,50 +33,50 @@ class ReleaseSearch:
     stored: frozenset[str] = frozenset()
     installed: frozenset[str] = frozenset()
 
-    def next_release(self, readings: Mapping[str, Reading]) -> str | None:
+    def next_release(self, timeline: Timeline) -> str | None:
         """None when the search is over."""
-        evidence = Evidence(self.releases, readings)
-        return next((r for r in self._wishes(evidence) if r and r not in readings), None)
+        evidence = Evidence(self.releases, timeline)
+        return next((r for r in self._worth_measuring(evidence) if r and r not in timeline), None)
 
-    def likely_after(self, release: str, readings: Mapping[str, Reading]) -> list[str]:
+    def likely_after(self, release: str, timeline: Timeline) -> list[str]:
         """What comes next if `release` turns out clean, and if it turns out affected."""
-        evidence = Evidence(self.releases, readings)
+        evidence = Evidence(self.releases, timeline)
         seen = evidence.unaffected[:1] + evidence.affected[:1]
-        outcomes = [readings[example] for example in seen] or [Reading("clean")]
+        outcomes = [timeline[example] for example in seen] or [Observation("clean")]
         if release == self.bad:
-            outcomes = [Reading("leak", {"heap": _PLAIN_LEAK_BYTES})]
-        following = (self.next_release({**readings, release: outcome}) for outcome in outcomes)
+            outcomes = [Observation("leak", {"heap": _PLAIN_LEAK_BYTES})]
+        following = (self.next_release({**timeline, release: outcome}) for outcome in outcomes)
         return list(dict.fromkeys(filter(None, following)))
 
-    def contradicted(self, readings: Mapping[str, Reading]) -> list[str]:
+    def contradicted(self, timeline: Timeline) -> list[str]:
         """Those of `bad` and `good` that ran and did not behave as told, which ends the search."""
-        told = Evidence([release for release in (self.bad, self.good) if release], readings)
+        told = Evidence([release for release in (self.bad, self.good) if release], timeline)
         wrong: list[str] = []
-        if self.bad and isinstance(readings.get(self.bad), Level) and len(told.conclusive) < 2:
+        if estimates_in(told.timeline) and len(told.conclusive) < 2:
             return wrong  # a peak or a time says nothing alone
-        if self.bad in told.conclusive and not told.readings[self.bad].faults:
+        if self.bad in told.conclusive and not told.timeline[self.bad].faults:
             wrong.append(self.bad)
         # Alone, `good` has nothing to be held against: its fault may be a small, unrelated one.
         if self.bad in told.conclusive and self.good in told.affected:
             wrong.append(self.good)
         return wrong
 
-    def is_hopeless(self, readings: Mapping[str, Reading]) -> bool:
-        errors = [reading.reason for reading in readings.values() if reading.verdict == "error"]
+    def is_hopeless(self, timeline: Timeline) -> bool:
+        errors = [found.reason for found in timeline.values() if found.verdict == "error"]
         return (
             not self.every
-            and not any(reading.is_conclusive for reading in readings.values())
+            and not any(found.is_conclusive for found in timeline.values())
             and max(map(errors.count, errors), default=0) >= _HOPELESS_ERRORS
         )
 
-    def _wishes(self, evidence: Evidence) -> Iterator[str | None]:
-        """Releases worth measuring, most useful first. Each line relies on those above it."""
+    def _worth_measuring(self, evidence: Evidence) -> Iterator[str | None]:
+        """The most useful first. Each line relies on those above it."""
         yield self.bad
         yield self.good
-        if self.contradicted(evidence.readings) or self.is_hopeless(evidence.readings):
+        if self.contradicted(evidence.timeline) or self.is_hopeless(evidence.timeline):
             return
         if self.good in evidence.conclusive and self.bad in evidence.conclusive and not self.every:
-            allowed = 2 + _halvings(len(self.releases) - 1) - len(evidence.readings)
+            allowed = 2 + _halvings(len(self.releases) - 1) - len(evidence.timeline)
             for older, newer in evidence.boundaries():
                 yield self._halve(evidence.untried(older, newer), allowed)
         elif self.is_sparse and not self.every:
@@ -92,12 +92,12 @@ class ReleaseSearch:
         for older, newer in evidence.boundaries():
             yield self._halve(evidence.untried(older, newer))
         if not evidence.boundaries():
-            if max(len(evidence.conclusive), len(evidence.readings) // 2) < _MOST_PROBES:
+            if max(len(evidence.conclusive), len(evidence.timeline) // 2) < _MOST_PROBES:
                 yield _in_widest_gap(evidence, self._newest_patches())
                 yield _in_widest_gap(evidence, self.releases)
             return
         # Next to a release that does not run, a range may end sooner.
-        for older, newer in pairwise(evidence.readings):
+        for older, newer in pairwise(evidence.timeline):
             if {evidence.state(older), evidence.state(newer)} == {"affected", "unknown"}:
                 yield self._halve(evidence.untried(older, newer))
 
@@ -109,7 +109,7 @@ class ReleaseSearch:
         yield self.releases[-1]
         yield self.releases[0]
         newest_patches = self._newest_patches()
-        tried_minors = {minor(release) for release in evidence.readings}
+        tried_minors = {minor(release) for release in evidence.timeline}
         no_download = [
             release
             for release in evidence.untried()
@@ -121,8 +121,8 @@ class ReleaseSearch:
         for older, newer in evidence.boundaries():
             yield self._halve(evidence.untried(older, newer))
         # Any other change may hide a short-lived leak, such as one that x.y.1 all but fixed.
-        for older, newer in pairwise(evidence.readings):
-            if _behaviour(evidence, older) != _behaviour(evidence, newer):
+        for older, newer in pairwise(evidence.timeline):
+            if evidence.behaviour(older) != evidence.behaviour(newer):
                 yield self._halve(evidence.untried(older, newer))
         # A range is open-ended only if no minor release beyond it runs.
         for span in evidence.ranges():
@@ -162,12 +162,7 @@ def _has_plain_leak(evidence: Evidence) -> bool:
     """Two leaking ends are no more an answer than two clean ones: a fix may have been undone."""
     fault = evidence.fault
     plain = fault and fault.verdict == "leak" and fault.weight >= _PLAIN_LEAK_BYTES
-    return bool((plain or isinstance(fault, Excess)) and evidence.unaffected)
-
-
-def _behaviour(evidence: Evidence, release: str) -> object:
-    other = evidence.other_fault(release)
-    return evidence.state(release), other and other.kind
+    return bool((plain or (fault and fault.verdict == "worse")) and evidence.unaffected)
 
 
 def _in_widest_gap(evidence: Evidence, choices: Sequence[str]) -> str | None:
@@ -175,6 +170,6 @@ def _in_widest_gap(evidence: Evidence, choices: Sequence[str]) -> str | None:
     place = {release: index for index, release in enumerate(evidence.releases)}
 
     def remoteness(release: str) -> tuple[int, int]:
-        return min(abs(place[release] - place[r]) for r in evidence.readings), place[release]
+        return min(abs(place[release] - place[r]) for r in evidence.timeline), place[release]
 
-    return max((r for r in choices if r not in evidence.readings), key=remoteness, default=None)
+    return max((r for r in choices if r not in evidence.timeline), key=remoteness, default=None)

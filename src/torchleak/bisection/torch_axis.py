@@ -1,9 +1,9 @@
 """The releases of torch, each in an environment of its own."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
-from torchleak.bisection.axis import PreparedRelease, SharedSetup, within_ends
+from torchleak.bisection.axis import Axis, PreparedRelease, SharedSetup, within_ends
 from torchleak.environments.cache import common_setup, installed_versions, use_environment
 from torchleak.environments.prefetching import Prefetcher
 from torchleak.environments.versions import released_versions
@@ -36,16 +36,15 @@ def is_on_index(release: str) -> bool:
     return release in installed_versions()
 
 
-class TorchAxis(AbstractContextManager["TorchAxis"]):
+class TorchAxis(Axis):
     package = "torch"
-    held_torch: str | None = None
 
     def __init__(self, request: Request, releases: Sequence[str]) -> None:
         self._request = request
         self._prefetcher = Prefetcher(request.device)
-        self.known: Sequence[str] = sorted({*available_versions(), *releases}, key=version_key)
+        self.known = sorted({*available_versions(), *releases}, key=version_key)
 
-    def __exit__(self, *error: object) -> None:
+    def close(self) -> None:
         self._prefetcher.close()
 
     def may_run(self, release: str) -> bool:

@@ -2,16 +2,13 @@
 
 import argparse
 import sys
-from contextlib import ExitStack
-from dataclasses import replace
+from contextlib import ExitStack, closing
 from typing import Any, get_args
 
 from torchleak.bisection.answer import BisectionAnswer
 from torchleak.bisection.axis import Axis
-from torchleak.bisection.cost_gauges import PeakGauge, TimeGauge
 from torchleak.bisection.driver import Bisection
-from torchleak.bisection.gauge import Gauge, LeakGauge, MeasuredRelease, Metric
-from torchleak.bisection.one_device import OneDeviceGauge
+from torchleak.bisection.metrics import LeakMeasurer, MetricMeasurer, PeakMeasurer, TimeMeasurer
 from torchleak.bisection.package_axis import open_package_axis, parse_package
 from torchleak.bisection.search import ReleaseSearch
 from torchleak.bisection.torch_axis import (
@@ -23,12 +20,12 @@ from torchleak.bisection.torch_axis import (
 from torchleak.cli.console import notify, out, show
 from torchleak.cli.options import add_request_options, read_request, read_torch
 from torchleak.cli.verdicts import mask_for, open_archive, print_answer, show_workload_output
+from torchleak.history.observation import Metric
 from torchleak.measuring.request import Request
 from torchleak.releases.spec import parse_spec, parse_version
 from torchleak.releases.table import all_releases, version_key
 from torchleak.report.bisection import answer_lines, as_json, progress
 from torchleak.report.bisection_markdown import as_markdown
-from torchleak.report.lines import line
 from torchleak.support.errors import UsageError
 
 # They change how the answer is stored or shown here, not what it is.
@@ -73,60 +70,44 @@ def run(options: argparse.Namespace) -> int:
     request = read_request(options)
     target = request.target
     answer = _bisect(options, request)
-    results = [trial.result for trial in answer.trials.values() if trial.result]
+    results = [each.result for each in answer.measured.values() if each.result]
     if answer.outcome == "nothing_ran" and results:
         show_workload_output(results[-1], target)
     # Someone else would repeat the search without the folder that the file lies in.
     is_shared = options.markdown and target.kind != "command" and not target.catalogued
     command = {**vars(options), "target": target.path.name if is_shared else options.target}
     by_peak = _words({**command, "metric": "peak"})
-    notes = _notes_on_device(answer)
     if options.json:
-        fields = as_json(answer, by_peak, mask_for(target))
-        print_answer({**fields, "notes": [*notes, *fields["notes"]]}, request)
+        print_answer(as_json(answer, by_peak, mask_for(target)), request)
     elif options.markdown:
         sys.stdout.write(as_markdown(answer, _words(command), by_peak, mask_for(target)))
-        sys.stdout.writelines(f"\n{mask_for(target).text(note)}\n" for note in notes)
     else:
         show(answer_lines(answer, by_peak, out.width))
-        show(line(note, "dim") for note in notes)
     return 0
 
 
 def _bisect(options: argparse.Namespace, request: Request) -> BisectionAnswer:
-    def on_trial(release: str, trial: MeasuredRelease) -> None:
-        notify(progress(release, trial))
-
     target = request.target
     with ExitStack() as held:
-        gauge = OneDeviceGauge(_open_gauge(options, request, held))
+        measurer = _open_measurer(options, request, held)
         axis, search = _open_axis(options, request, held)
         if not target.catalogued:
             notify(
                 f"{target.name} will be run several times: on each release tried, and to confirm."
             )
-        answer = Bisection(axis, gauge, on_trial).run(search, request)
-        if gauge.must_start_over:
-            notify(f"Starting over, without the releases that do not use {gauge.device}.")
-            answer = Bisection(axis, gauge, on_trial).run(search, request)
-    if request.probed_device == "auto":
-        return replace(answer, request=replace(request, device=gauge.device))
-    return answer
+        return Bisection(axis, measurer, lambda *each: notify(progress(*each))).run(search, request)
 
 
-def _notes_on_device(answer: BisectionAnswer) -> list[str]:
-    trials = (t for t in answer.trials.values() if t.device == answer.request.device)
-    return next((list(trial.device_notes) for trial in trials if trial.device_notes), [])
-
-
-def _open_gauge(options: argparse.Namespace, request: Request, held: ExitStack) -> Gauge:
+def _open_measurer(
+    options: argparse.Namespace, request: Request, held: ExitStack
+) -> MetricMeasurer:
     if options.metric == "leak":
-        return LeakGauge(open_archive(options, request.target), reuse=not options.fresh)
+        return LeakMeasurer(open_archive(options, request.target), reuse=not options.fresh)
     if options.metric == "peak":
-        return PeakGauge()
+        return PeakMeasurer()
     if request.device == "nullcuda":
         raise UsageError("nullcuda computes nothing, so it has no time; choose another --device")
-    return held.enter_context(TimeGauge())
+    return TimeMeasurer(held)
 
 
 def _open_axis(
@@ -149,9 +130,8 @@ def _open_axis(
     good, bad = (None if text is None else _torch_release(text) for text in ends)
     chosen = None if options.torch is None else parse_spec(options.torch)
     releases = releases_to_search(chosen, good, bad)
-    return held.enter_context(TorchAxis(request, releases)), ReleaseSearch(
-        releases, good, bad, options.every
-    )
+    torch_axis = held.enter_context(closing(TorchAxis(request, releases)))
+    return torch_axis, ReleaseSearch(releases, good, bad, options.every)
 
 
 def _torch_release(text: str) -> str:

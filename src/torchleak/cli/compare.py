@@ -4,7 +4,7 @@ import argparse
 
 from torchleak.cli.console import notify, print_json, say, show
 from torchleak.cli.folders import add_results_option
-from torchleak.history.changes import compare, exit_code
+from torchleak.history.comparison import compare, has_new_fault
 from torchleak.history.load import load_history
 from torchleak.releases.spec import parse_version
 from torchleak.report.comparison import comparison_json, comparison_lines
@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> int:
             if number:
                 say()
             show(comparison_lines(before, after, comparison))
-    code = exit_code(comparisons)
-    if code == TorchleakError.exit_code:
+    if (is_worse := has_new_fault(comparisons)) is None:
         notify(f"A new leak cannot be ruled out: verdicts are missing. {advice}")
-    return code
+        return TorchleakError.exit_code
+    return int(is_worse)

@@ -58,8 +58,8 @@ def _list_release(options: argparse.Namespace) -> None:
         say()
     show(report.claim_lines(release, history.targets, machines))
     say(f"To see one for yourself: torchleak check NAME --torch {release}", "dim")
-    raised = {known.series.figure for machine in machines for known in machine.regressions(release)}
-    for figure in sorted(raised):
+    raised = {known.found.metric for machine in machines for known in machine.faults(release)}
+    for figure in sorted(raised - {"leak"}):
         say(
             f"For a raised {figure}: torchleak bisect NAME --metric {figure} --bad {release}", "dim"
         )

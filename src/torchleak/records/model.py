@@ -1,5 +1,6 @@
 """The stored form of a measurement. A change that old readers would misread raises FORMAT."""
 
+import math
 from collections.abc import Iterable
 from statistics import median
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
@@ -11,14 +12,12 @@ from torchleak.verdict.judge import CONCLUSIVE, Verdict
 
 FORMAT = 1
 TIMING_METHOD = 2
-"""In turns with an anchor. Method 1 timed one release after another, and has no intervals."""
-# Freed blocks are given back at once, but which pages of code are resident varies.
-_RESIDENT_NOISE = 0.01
+"""Timed in turns with an anchor. `history.entries.converted` reads the earlier method."""
 
 # A line with a figure outside these is read as damaged.
 _MOST = 1 << 53
 Amount = Annotated[int, msgspec.Meta(ge=0, le=_MOST)]
-Change = Annotated[int, msgspec.Meta(ge=-_MOST, le=_MOST)]
+Difference = Annotated[int, msgspec.Meta(ge=-_MOST, le=_MOST)]
 Rate = Annotated[float, msgspec.Meta(ge=0, le=_MOST)]
 
 
@@ -78,13 +77,13 @@ class Record(Entry, kw_only=True, frozen=True, tag="verdict"):
     counter: str | None = None
     detection_limit_bytes: Amount | None = None
     stranded_bytes: Amount | None = None
-    plateau_bytes: Change | None = None
+    plateau_bytes: Difference | None = None
     resident_bytes_per_step: Amount | None = None
-    peak_host_bytes: Change | None = None
-    peak_device_bytes: Change | None = None
+    peak_host_bytes: Difference | None = None
+    peak_device_bytes: Difference | None = None
     growth: dict[str, Rate] = {}
     """Per step, for every counter that still grew at the end."""
-    curve: list[tuple[Amount, Change]] = []
+    curve: list[tuple[Amount, Difference]] = []
     """At most 32 points of (step, growth of `counter` since the first step)."""
     notes: list[str] = []
     details: dict[str, Any] = {}
@@ -116,7 +115,9 @@ class Timing(Entry, kw_only=True, frozen=True, tag="timing"):
     anchor: str | None = None
     anchor_seconds: Rate = 0.0
     """What the anchor took when the series began."""
-    peak_resident_bytes: Change | None = None
+    peak_resident_bytes: Difference | None = None
+    resident_noise: float = 0.01
+    """As a share. Freed blocks are given back at once, but which code is resident varies."""
     peak_work_bytes: Amount | None = None
     """The device's peak; on cpu, of what the workload itself allocates."""
     peak_work_noise_bytes: Amount = 0
@@ -130,8 +131,7 @@ class Timing(Entry, kw_only=True, frozen=True, tag="timing"):
 
     @property
     def time(self) -> Estimate | None:
-        """None too by method 1, as are the peaks."""
-        if not (self.seconds and self.interval and self.anchor_seconds):
+        if not (self.seconds and self.interval):
             return None
         samples = tuple(self.seconds)
         return Estimate(median(samples), *self.interval, not self.unsteady, samples)
@@ -143,8 +143,14 @@ class Timing(Entry, kw_only=True, frozen=True, tag="timing"):
 
     @property
     def resident_peak(self) -> Estimate | None:
-        peak = self.peak_resident_bytes
-        return Estimate.around(peak, round(peak * _RESIDENT_NOISE)) if peak and self.time else None
+        peak, share = self.peak_resident_bytes or 0, self.resident_noise
+        noise = round(peak * share) if math.isfinite(share) else share
+        return Estimate.around(peak, noise) if peak else None
+
+    @property
+    def peak(self) -> Estimate | None:
+        """The work's own, which the process's would hide. The import does no work."""
+        return self.work_peak or self.resident_peak
 
     @property
     def has_value(self) -> bool:
@@ -152,7 +158,8 @@ class Timing(Entry, kw_only=True, frozen=True, tag="timing"):
 
     @property
     def is_settled(self) -> bool:
-        return self.has_value or self.lack == "api"
+        """Whether `run` need not take it again, as it must one that is on no anchor's scale."""
+        return bool(self.has_value and self.anchor_seconds) or self.lack == "api"
 
     @property
     def is_skipped(self) -> bool:

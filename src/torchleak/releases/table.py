@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -21,6 +22,10 @@ class Release:
     """For each platform, such as `linux-x86_64`, the Pythons that have a wheel."""
     oldest_systems: Mapping[str, str] = field(default_factory=dict)
     """For each platform, the version of macOS or of glibc that its wheels' tags ask for."""
+
+
+def is_release(text: str) -> bool:
+    return bool(re.fullmatch(r"[0-9]{1,4}\.[0-9]{1,4}\.[0-9]{1,4}", text))
 
 
 def version_key(version: str) -> tuple[int, ...]:

@@ -9,11 +9,10 @@ from typing import Any
 from rich.text import Text
 
 from torchleak.bisection.answer import BisectionAnswer
-from torchleak.bisection.evidence import Evidence, Range, minor
-from torchleak.bisection.gauge import MeasuredRelease
-from torchleak.bisection.levels import figures
+from torchleak.bisection.evidence import Evidence, minor
+from torchleak.bisection.metrics import MeasuredRelease
+from torchleak.history.change import Span, Timeline, estimates_in
 from torchleak.report import bisection_text as words
-from torchleak.report.bisection_costs import peak_change
 from torchleak.report.lines import Lines, line
 from torchleak.support.masking import Mask
 
@@ -28,37 +27,25 @@ _MARKS = {
 }
 _MINOR_WIDTH = 5
 _MOST_PATCHES_ABREAST = 20
-_RANGE_KEYS = (
-    "introduced",
-    "introduced_date",
-    "introduced_among",
-    "introduced_compare",
-    "fixed",
-    "fixed_date",
-    "fixed_among",
-    "fixed_compare",
-    "upgrade",
-    "downgrade",
-)
+_COST_VERDICTS = {"raised": "affected", "not raised": "unaffected"}
 
 
-def progress(release: str, trial: MeasuredRelease) -> str:
-    reading = trial.reading
-    reason = "" if reading.is_conclusive else " - " + reading.reason.partition("\n")[0]
-    return f"  {release}: {words.verdict_of(trial)}{reason}" + " (stored)" * trial.is_reused
+def progress(release: str, measured: MeasuredRelease) -> str:
+    found = measured.found
+    reason = "" if found.is_conclusive else " - " + found.reason.partition("\n")[0]
+    return f"  {release}: {words.verdict_of(found)}{reason}" + " (stored)" * measured.is_reused
 
 
 def answer_lines(answer: BisectionAnswer, by_peak: Sequence[str], width: int) -> Lines:
     """`by_peak` is the command for the same search by peak."""
-    yield line(f"{words.subject(answer)}, {answer.package} {words.searched(answer)}")
+    yield line(f"{words.subject(answer)}, {answer.axis.package} {words.searched(answer)}")
     yield line()
     yield from strip(answer.evidence, width)
     yield line()
-    for release, trial in answer.trials.items():
-        reading = trial.reading
-        reason = "" if reading.is_conclusive else ": " + " ".join(reading.reason.split())
+    for release, found in answer.evidence.timeline.items():
+        reason = "" if found.is_conclusive else ": " + " ".join(found.reason.split())
         mark = _mark(answer.evidence, release)
-        yield line(f"  {mark} {release:<7} {words.verdict_of(trial)}{reason}")
+        yield line(f"  {mark} {release:<7} {words.verdict_of(found)}{reason}")
     yield line()
     yield line(words.headline(answer), "bold")
     for group in words.facts(answer):
@@ -69,9 +56,10 @@ def answer_lines(answer: BisectionAnswer, by_peak: Sequence[str], width: int) ->
         yield line(f"Pin: {words.pin_command(answer)}", "bold")
     for note in words.notes(answer):
         yield line(note)
-    if hint := peak_change(answer):
+    if hint := words.peak_change(answer):
         yield line(hint, "bold")
         yield line(f"  {shlex.join(by_peak)}")
+    yield from (line(note, "dim") for note in answer.device_notes)
 
 
 def strip(evidence: Evidence, width: int) -> Lines:
@@ -101,7 +89,7 @@ def strip(evidence: Evidence, width: int) -> Lines:
 
 def _mark(evidence: Evidence, release: str) -> str:
     state = evidence.state(release)
-    if release not in evidence.readings:
+    if release not in evidence.timeline:
         return {"affected": "x", "unaffected": "o", "unknown": "-"}[state]
     if evidence.other_fault(release):
         return "!"
@@ -109,40 +97,41 @@ def _mark(evidence: Evidence, release: str) -> str:
 
 
 def as_json(answer: BisectionAnswer, by_peak: Sequence[str], mask: Mask) -> dict[str, Any]:
-    evidence, request, trials = answer.evidence, answer.request, answer.trials
+    evidence, request, measured = answer.evidence, answer.request, answer.measured
+    records = {release: each.found.record for release, each in measured.items()}
     ranges = [_range_json(answer, span) for span in evidence.ranges()]
     states = {release: evidence.state(release) for release in evidence.untried()}
-    skipped = {r: mask.text(evidence.readings[r].reason) for r in evidence.skipped}
-    found, hint = figures(evidence.readings), peak_change(answer)
+    skipped = {r: mask.text(evidence.timeline[r].reason) for r in evidence.skipped}
+    found, hint = estimates_in(evidence.timeline), words.peak_change(answer)
     next_command = hint and shlex.join(mask.words(by_peak))
     return {
         "outcome": answer.outcome,
         "summary": words.headline(answer),
         "affected": [[span.first, span.last] for span in evidence.ranges()],
         "metric": answer.metric,
-        "package": answer.package,
-        "torch": answer.held_torch,
-        "tested": {release: reading.verdict for release, reading in evidence.readings.items()},
+        "package": answer.axis.package,
+        "torch": answer.axis.held_torch,
+        "tested": _verdicts(evidence.timeline),
         "pin": answer.pin,
-        **(ranges[-1] if ranges else dict.fromkeys(_RANGE_KEYS)),
+        **(ranges[-1] if ranges else _range_json(answer, None)),
         "ranges": ranges,
         "fault": evidence.fault and dataclasses.asdict(evidence.fault),
         "other_faults": [
-            {"releases": [other.first, other.last], **dataclasses.asdict(other.fault)}
+            {"releases": [other.first, other.last], **dataclasses.asdict(other.worst_fault)}
             for other in evidence.other_faults()
         ],
         "inferred": {release: state for release, state in states.items() if state != "unknown"},
         "skipped": skipped,
-        "bytes_per_step": {r: t.record and t.record.bytes_per_step for r, t in trials.items()},
+        "bytes_per_step": {r: record and record.bytes_per_step for r, record in records.items()},
         "values": {release: figure.value for release, figure in found.items()},
         "intervals": {release: [figure.low, figure.high] for release, figure in found.items()},
-        "packages": {release: trial.packages for release, trial in trials.items()},
+        "packages": {release: each.packages for release, each in measured.items()},
         "moved": {
-            release: {name: {"from": old, "to": new} for name, (old, new) in trial.moved.items()}
-            for release, trial in trials.items()
-            if trial.moved
+            release: {name: {"from": old, "to": new} for name, (old, new) in each.moved.items()}
+            for release, each in measured.items()
+            if each.moved
         },
-        "reused": [release for release, trial in trials.items() if trial.is_reused],
+        "reused": [release for release, each in measured.items() if each.is_reused],
         "confirmations": [
             {
                 "standing": answer.standing(confirmation),
@@ -150,7 +139,7 @@ def as_json(answer: BisectionAnswer, by_peak: Sequence[str], mask: Mask) -> dict
                 "python": confirmation.setup and confirmation.setup.python,
                 "numpy": confirmation.setup and confirmation.setup.numpy,
                 "differing": confirmation.setup.differing if confirmation.setup else [],
-                "tested": {r: t.reading.verdict for r, t in confirmation.trials.items()},
+                "tested": _verdicts(confirmation.timeline),
             }
             for confirmation in answer.confirmations
         ],
@@ -160,21 +149,29 @@ def as_json(answer: BisectionAnswer, by_peak: Sequence[str], mask: Mask) -> dict
         "device": request.device,
         "next_command": next_command,
         "notes": [
+            *answer.device_notes,
             *words.notes(answer),
             *filter(None, [hint and f"{hint} {next_command}", mask.take_note()]),
         ],
     }
 
 
-def _range_json(answer: BisectionAnswer, span: Range) -> dict[str, Any]:
-    fields: dict[str, Any] = dict.fromkeys(_RANGE_KEYS)
-    for name, older, newer in (
-        ("introduced", span.before, answer.introduced(span)),
-        ("fixed", span.last, answer.fixed(span)),
-    ):
-        if older and newer:
-            fields[name] = newer
-            fields[f"{name}_date"] = words.date_of(answer, newer)
-            fields[f"{name}_among"] = answer.up_to(older, newer)
-            fields[f"{name}_compare"] = words.compare_link(answer, older, newer)
-    return {**fields, "upgrade": answer.upgrade(span), "downgrade": answer.downgrade(span)}
+def _verdicts(timeline: Timeline) -> dict[str, str]:
+    return {r: _COST_VERDICTS.get(found.verdict, found.verdict) for r, found in timeline.items()}
+
+
+def _range_json(answer: BisectionAnswer, span: Span | None) -> dict[str, Any]:
+    def edge(name: str, older: str | None = None, newer: str | None = None) -> dict[str, Any]:
+        return {
+            name: newer,
+            f"{name}_date": newer and words.date_of(answer, newer),
+            f"{name}_among": older and newer and answer.up_to(older, newer),
+            f"{name}_compare": older and newer and words.compare_link(answer, older, newer),
+        }
+
+    return {
+        **edge("introduced", *((span.before, answer.introduced(span)) if span else ())),
+        **edge("fixed", *((span.last, answer.fixed(span)) if span else ())),
+        "upgrade": span and answer.upgrade(span),
+        "downgrade": span and answer.downgrade(span),
+    }

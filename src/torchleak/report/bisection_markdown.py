@@ -10,7 +10,6 @@ from torchleak.records.machine import operating_system
 from torchleak.records.privacy import scrubbed
 from torchleak.report import bisection_text as words
 from torchleak.report.bisection import strip
-from torchleak.report.bisection_costs import peak_change
 from torchleak.support.masking import Mask
 from torchleak.support.text import printable
 
@@ -31,7 +30,7 @@ def _blocks(
 ) -> Iterator[str]:
     target = answer.request.target
     subject = mask.identifier(words.subject(answer))
-    yield f"### {_code(subject)}, {answer.package} {words.searched(answer)}"
+    yield f"### {_code(subject)}, {answer.axis.package} {words.searched(answer)}"
     yield f"**{words.headline(answer)}**"
     for group in words.facts(answer):
         yield "\n".join(f"- {label}: {text}" if label else f"  - {text}" for label, text in group)
@@ -41,11 +40,11 @@ def _blocks(
     yield "\n".join(_table(answer))
     # These are about to be posted, and an error's text can hold a home folder or a host name.
     yield "\n".join(
-        f"- {release}: {_code(scrubbed(answer.evidence.readings[release].reason, mask))}"
+        f"- {release}: {_code(scrubbed(answer.evidence.timeline[release].reason, mask))}"
         for release in answer.evidence.skipped
     )
     yield from words.notes(answer)
-    if hint := peak_change(answer):
+    if hint := words.peak_change(answer):
         yield f"{hint} {_code(_command(by_peak, mask))}"
     yield f"Measured with torchleak {version('torchleak')} on {_code(operating_system())}:"
     yield _fenced(_command(command, mask), "sh")
@@ -53,6 +52,7 @@ def _blocks(
         yield "<details><summary>The workload</summary>"
         yield _fenced(mask.code(target.source), "python")
         yield "</details>"
+    yield from map(mask.text, answer.device_notes)
     if note := mask.take_note():
         yield _code(note)
 
@@ -62,16 +62,16 @@ def _table(answer: BisectionAnswer) -> Iterator[str]:
     disputed = {release for c in answer.confirmations for release in answer.dissenters(c)}
     rows = [
         {
-            answer.package: release,
+            answer.axis.package: release,
             "released": words.date_of(answer, release),
-            "verdict" if answer.metric == "leak" else answer.metric: words.verdict_of(trial),
+            "verdict" if answer.metric == "leak" else answer.metric: words.verdict_of(found),
             "affected": "disputed"
             if release in disputed
             else _AFFECTED.get(answer.evidence.state(release)),
-            "Python": trial.record and re.sub(r"[^\w.+]", "", trial.record.python or ""),
-            "with numpy": trial.record and re.sub(r"[^\w.+]", "", trial.record.numpy or ""),
+            "Python": found.record and re.sub(r"[^\w.+]", "", found.record.python or ""),
+            "with numpy": found.record and re.sub(r"[^\w.+]", "", found.record.numpy or ""),
         }
-        for release, trial in answer.trials.items()
+        for release, found in answer.evidence.timeline.items()
     ]
     names = [name for name in rows[0] if any(row[name] for row in rows)]
     for cells in (names, ["---"] * len(names), *([row[n] or "" for n in names] for row in rows)):

@@ -3,13 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from torchleak.bisection.answer import BisectionAnswer, Confirmation
-from torchleak.bisection.evidence import Range
-from torchleak.bisection.gauge import MeasuredRelease
-from torchleak.bisection.levels import Level
-from torchleak.history.fault import Fault
+from torchleak.history.change import Span
+from torchleak.history.observation import Metric, Observation, ObservedFault
 from torchleak.releases.table import release_date
-from torchleak.report import bisection_costs as costs
-from torchleak.report.finding import figure
+from torchleak.report import wording
+from torchleak.report.costs import format_seconds
+from torchleak.report.wording import stretch
 from torchleak.support.units import format_bytes
 
 Fact = tuple[str, str]
@@ -18,40 +17,48 @@ Fact = tuple[str, str]
 
 def compare_link(answer: BisectionAnswer, older: str, newer: str) -> str | None:
     link = f"https://github.com/pytorch/pytorch/compare/v{older}...v{newer}"
-    return link if answer.package == "torch" else None
+    return link if answer.axis.package == "torch" else None
 
 
 def date_of(answer: BisectionAnswer, release: str) -> str | None:
-    return release_date(release) if answer.package == "torch" else None
+    return release_date(release) if answer.axis.package == "torch" else None
 
 
 def subject(answer: BisectionAnswer) -> str:
     """Holds the target's name, so this one is the user's text."""
     request = answer.request
     variant = f" [{request.variant}]" if request.variant else ""
-    torch = f" with torch {answer.held_torch}" if answer.held_torch else ""
+    torch = f" with torch {answer.axis.held_torch}" if answer.axis.held_torch else ""
     return f"{request.target.name}{variant} on {request.device}{torch}"
 
 
 def pin_command(answer: BisectionAnswer) -> str:
-    return f'pip install "{answer.package}{answer.pin}"'
-
-
-def stretch(first: str, last: str) -> str:
-    return first if first == last else f"{first} to {last}"
+    return f'pip install "{answer.axis.package}{answer.pin}"'
 
 
 def searched(answer: BisectionAnswer) -> str:
     return stretch(answer.search.releases[0], answer.search.releases[-1])
 
 
-def verdict_of(trial: MeasuredRelease) -> str:
-    if isinstance(trial.reading, Level):
-        return costs.level_of(trial.reading)
-    return f"{trial.reading.verdict} {figure(trial.record) if trial.record else ''}".strip()
+def verdict_of(found: Observation) -> str:
+    if not (figure := found.estimate):
+        return wording.headline(found)
+    unsteady = f" (unsteady: ±{figure.spread:.0%})" * (not figure.is_steady)
+    return _amount(found.metric, figure.value) + unsteady
 
 
-def describe(fault: Fault) -> str:
+def peak_change(answer: BisectionAnswer) -> str | None:
+    """The command for a search by peak should follow it."""
+    if not (extremes := answer.peak_change):
+        return None
+    (low, least), (high, most) = extremes
+    return (
+        f"No leak was found, but the peak changed: about {format_bytes(most)} on {high}, and "
+        f"{format_bytes(least)} on {low}. To find where:"
+    )
+
+
+def describe(fault: ObservedFault) -> str:
     if fault.verdict == "fragmentation":
         return f"fragmentation, up to {format_bytes(fault.size)} stranded"
     if fault.is_count:
@@ -65,15 +72,19 @@ def headline(answer: BisectionAnswer) -> str:
         return "No answer: the target gave no verdict on any release that was tried"
     if answer.outcome == "ends_contradicted":
         return "No answer: " + "; ".join(_contradiction(answer, r) for r in answer.contradicted)
-    if not evidence.fault and answer.metric != "leak":
-        return costs.no_change(answer)
-    if not evidence.fault:
-        among = f"of the {len(evidence.conclusive)} that gave a verdict"
-        return f"Result: no release affected ({among})"
-    ranges = ", ".join(stretch(span.first, span.last) for span in evidence.ranges())
-    doubt = ", but a second measurement disagrees" if answer.outcome == "disputed" else ""
-    what = describe(evidence.fault) if answer.metric == "leak" else costs.excess(answer)
-    return f"Affected: {ranges} ({what}){doubt}"
+    metric, runs = answer.metric, len(evidence.conclusive)
+    values = [e.value for r in evidence.conclusive if (e := evidence.timeline[r].estimate)]
+    best, worst = (_amount(metric, pick(values, default=0)) for pick in (min, max))
+    if evidence.fault:
+        ranges = ", ".join(stretch(span.first, span.last) for span in evidence.ranges())
+        doubt = ", but a second measurement disagrees" if answer.outcome == "disputed" else ""
+        excess = f"{metric} up to {worst}, against {best} at best"
+        return f"Affected: {ranges} ({excess if values else describe(evidence.fault)}){doubt}"
+    if metric == "leak":
+        return f"Result: no release affected (of the {runs} that gave a verdict)"
+    if runs == 1:
+        return f"Result: nothing to compare, since only one release gave a {metric} ({best})"
+    return f"Result: no change in {metric} ({stretch(best, worst)}, on {runs} releases)"
 
 
 def facts(answer: BisectionAnswer) -> list[list[Fact]]:
@@ -90,7 +101,7 @@ def notes(answer: BisectionAnswer) -> list[str]:
 def _notes_on_search(answer: BisectionAnswer) -> Iterator[str]:
     evidence, search = answer.evidence, answer.search
     if answer.outcome == "nothing_ran":
-        if search.is_hopeless(evidence.readings):
+        if search.is_hopeless(evidence.timeline):
             yield "The same error came every time, so the search stopped; --every minor goes on."
         yield "Get a verdict from one release with `torchleak check`, then bisect again."
         return
@@ -100,16 +111,18 @@ def _notes_on_search(answer: BisectionAnswer) -> Iterator[str]:
         yield f"{way_out} {'them ' * swapped}out to map the whole history."
         return
     yield from _notes_on_ends(answer)
-    yield from costs.notes_on_jumps(answer)
+    for older, newer in evidence.jumps():
+        before, after = (verdict_of(evidence.timeline[release]) for release in (older, newer))
+        yield f"Most of the change lies between {older} ({before}) and {newer} ({after})."
     for other in evidence.other_faults():
         yield (
             f"Listed apart, and counted as unaffected: {stretch(other.first, other.last)} "
-            f"({describe(other.fault)})."
+            f"({describe(other.worst_fault)})."
         )
     if answer.outcome == "disputed":
         yield (
             "No release is recommended: a verdict changed when it was measured again, so "
-            f"something other than the {answer.package} release may decide it."
+            f"something other than the {answer.axis.package} release may decide it."
         )
     elif evidence.affected and not answer.pin:
         yield "There is nothing to pin: no release was found safe."
@@ -119,11 +132,11 @@ def _notes_on_search(answer: BisectionAnswer) -> Iterator[str]:
     inferred = [release for release in evidence.untried() if evidence.state(release) != "unknown"]
     if inferred:
         yield (
-            f"{len(evidence.readings)} releases were measured and {len(inferred)} inferred from "
+            f"{len(evidence.timeline)} releases were measured and {len(inferred)} inferred from "
             "neighbours that agree. A fault confined to inferred releases would be missed: "
             "--every minor or --every release looks closer."
         )
-    if len(search.releases) < len(answer.known):
+    if len(search.releases) < len(answer.axis.known):
         whole = len(answer.up_to(search.releases[0], search.releases[-1])) + 1
         some = f"{len(search.releases)} of the releases from " * (len(search.releases) < whole)
         yield f"The search covered {some}{searched(answer)}, and says nothing of the others."
@@ -147,11 +160,11 @@ def _notes_on_ends(answer: BisectionAnswer) -> Iterator[str]:
 def _notes_on_packages(answer: BisectionAnswer) -> Iterator[str]:
     moves: dict[tuple[str, str, str], list[str]] = {}
     installs: dict[str, dict[str, list[str]]] = {}
-    for release, trial in answer.trials.items():
-        for name, change in trial.moved.items():
+    for release, measured in answer.measured.items():
+        for name, change in measured.moved.items():
             moves.setdefault((name, *change), []).append(release)
-        for name, version in trial.packages.items():
-            if name != answer.package and name not in trial.moved:
+        for name, version in measured.packages.items():
+            if name != answer.axis.package and name not in measured.moved:
                 installs.setdefault(name, {}).setdefault(version, []).append(release)
     named = [
         f"{name} {version}" + f" (for {', '.join(releases)})" * (len(versions) > 1)
@@ -165,23 +178,21 @@ def _notes_on_packages(answer: BisectionAnswer) -> Iterator[str]:
 
 
 def _contradiction(answer: BisectionAnswer, release: str) -> str:
-    verdict = verdict_of(answer.trials[release])
+    verdict = verdict_of(answer.evidence.timeline[release])
     if answer.metric != "leak" and (good := answer.search.good) and len(answer.contradicted) == 1:
-        before = f"--good {good} ({verdict_of(answer.trials[good])})"
+        before = f"--good {good} ({verdict_of(answer.evidence.timeline[good])})"
         return f"no change in {answer.metric} from {before} to --bad {release} ({verdict})"
     if release == answer.search.bad:
         return f"--bad {release} is not affected ({verdict})"
     return f"--good {release} is affected ({verdict})"
 
 
-def _range_facts(answer: BisectionAnswer, span: Range) -> Iterator[Fact]:
+def _range_facts(answer: BisectionAnswer, span: Span) -> Iterator[Fact]:
     if span.before:
         yield from _boundary_facts(answer, "First bad", span.before, span.first)
     else:
-        yield (
-            "First bad",
-            f"unknown: {_dated(answer, span.first)}, the oldest with a verdict, has it",
-        )
+        oldest = _dated(answer, span.first)
+        yield "First bad", f"unknown: {oldest}, the oldest with a verdict, has it"
     if span.after:
         yield from _boundary_facts(answer, "First fixed", span.last, span.after)
     else:
@@ -191,12 +202,8 @@ def _range_facts(answer: BisectionAnswer, span: Range) -> Iterator[Fact]:
     choices = {"Safe upgrade": answer.upgrade(span), "Safe downgrade": answer.downgrade(span)}
     for label, release in choices.items():
         if release and answer.evidence.other_fault(release):
-            yield (
-                label,
-                f"{release}, which has another fault: {verdict_of(answer.trials[release])}",
-            )
-        else:
-            yield label, release or "none found"
+            release += f", which has another fault: {verdict_of(answer.evidence.timeline[release])}"
+        yield label, release or "none found"
 
 
 def _boundary_facts(answer: BisectionAnswer, label: str, older: str, newer: str) -> Iterator[Fact]:
@@ -209,12 +216,12 @@ def _boundary_facts(answer: BisectionAnswer, label: str, older: str, newer: str)
     else:
         yield label, f"{_dated(answer, newer)} at the latest; no verdict on {_listed(places[:-1])}"
     if second:
-        yield "", _second_opinion(answer, second)
+        yield "", _confirmation_text(answer, second)
     if link := compare_link(answer, older, newer):
         yield "", link
 
 
-def _second_opinion(answer: BisectionAnswer, confirmation: Confirmation) -> str:
+def _confirmation_text(answer: BisectionAnswer, confirmation: Confirmation) -> str:
     if not (setup := confirmation.setup):
         return f"not confirmed: it shares no installed Python with {confirmation.older}"
     if setup.python:
@@ -225,11 +232,15 @@ def _second_opinion(answer: BisectionAnswer, confirmation: Confirmation) -> str:
     standing = answer.standing(confirmation)
     if standing == "confirmed":
         return f"confirmed against {confirmation.older}, both with {alike}"
-    seen = ", ".join(f"{r} is {verdict_of(trial)}" for r, trial in confirmation.trials.items())
+    seen = ", ".join(f"{r} is {verdict_of(found)}" for r, found in confirmation.timeline.items())
     if standing == "unconfirmed":
         return f"not confirmed: with {alike}, {seen}"
     retry = " (try --fresh)" * (answer.metric == "leak")
     return f"with {alike}, {seen}: suspect {suspects} or an unsteady workload{retry}"
+
+
+def _amount(metric: Metric, value: float) -> str:
+    return format_bytes(value) if metric == "peak" else f"{format_seconds(value)}/step"
 
 
 def _dated(answer: BisectionAnswer, release: str) -> str:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torchleak.history.machine import KnownClaim, KnownFault, KnownRegression, Machine
+from torchleak.history.machine import KnownClaim, KnownFault, Machine
+from torchleak.history.observation import Observation
 from torchleak.history.series import ReleaseSeries
-from torchleak.records.model import Record
-from torchleak.report import cases, wording
+from torchleak.report import wording
+from torchleak.report.costs import estimate_json
 from torchleak.report.finding import VERDICT_STYLES
 from torchleak.report.lines import Lines, line
-from torchleak.report.regressions import RAISED, cost_json
 from torchleak.targets.target import DEVICES, Target, Variant
 
 _CLAIMED = {
@@ -63,8 +63,8 @@ def release_json(
         "machines": [
             {
                 **machine_json(machine),
-                "faults": [_fault_json(fault) for fault in machine.faults(release)],
-                "regressions": [_regression_json(known) for known in machine.regressions(release)],
+                "faults": [_fault_json(known) for known in faults if known.found.record],
+                "regressions": [_fault_json(known) for known in faults if known.found.estimate],
                 "claims": [_claim_json(known) for known in machine.claims(targets, release)],
                 "without_verdict": [
                     {**series_json(series), "why": why}
@@ -73,6 +73,7 @@ def release_json(
                 ],
             }
             for machine in machines
+            for faults in [machine.faults(release)]
         ],
     }
 
@@ -88,21 +89,23 @@ def series_json(series: ReleaseSeries) -> dict[str, Any]:
         "role": series.role,
         "device": series.device,
         "device_role": series.target.role_on(series.device),
-        "injected": series.is_injected,
+        "injected": series.declared.injected,
     }
 
 
-def verdict_json(record: Record | None) -> dict[str, Any] | None:
+def observation_json(found: Observation) -> dict[str, Any] | None:
+    if found.estimate:
+        return {"torch": found.release, **estimate_json(found)}
     fields = ("torch", "python", "verdict", "bytes_per_step", "counter", "stranded_bytes", "reason")
-    return {name: getattr(record, name) for name in fields} if record else None
+    return {name: getattr(found.record, name) for name in fields} if found.record else None
 
 
 def release_lines(release: str, machine: Machine) -> Lines:
     yield line(f"torch {release}, measured on {wording.machine_label(machine)}", "bold")
-    faults = cases.known_in(machine, release)
+    faults = machine.faults(release)
     for device in machine.devices:
-        reported = [s for s in machine.series if s.device == device and s.role == "case"]
-        judged = [s.is_affected_on(release) for s in reported if s.is_known_on(release)]
+        shown = (series.on(release) for series in machine.cases(device=device))
+        judged = [bool(found.fault) for found in shown if found.is_conclusive]
         here = [fault for fault in faults if fault.series.device == device]
         if not judged and not here:
             continue
@@ -115,7 +118,7 @@ def release_lines(release: str, machine: Machine) -> Lines:
     yield line()
     for why, group in machine.without_verdict(release).items():
         names = wording.names_by_device(group, machine)
-        yield line(f"{cases.unknown_because(why)}: {names}.")
+        yield line(f"{wording.unknown_because(why)}: {names}.")
 
 
 def claim_lines(release: str, targets: Sequence[Target], machines: Sequence[Machine]) -> Lines:
@@ -127,7 +130,7 @@ def claim_lines(release: str, targets: Sequence[Target], machines: Sequence[Mach
     for name, known in claims[0].items():
         is_untried = all(name in own and not own[name].measured for own in claims)
         if is_untried and known.standing in _CLAIMED:
-            claim, releases = known.claim, cases.claimed_releases(known.claim.target)
+            claim, releases = known.claim, wording.claimed_releases(known.claim.target)
             where = f"{name} on {claim.device}" + (f" ({releases})" if releases else "")
             said = f"Claimed upstream {_CLAIMED[known.standing]}, not measured: {where}"
             yield line(f"{said} {claim.target.upstream.get('url') or ''}".strip(), "dim")
@@ -135,57 +138,42 @@ def claim_lines(release: str, targets: Sequence[Target], machines: Sequence[Mach
 
 def _variant_label(name: str, variant: Variant) -> str:
     if variant.role == "case":
-        return f"{name} ({RAISED[variant.figure]})" if variant.figure in RAISED else name
+        return name if variant.figure == "leak" else f"{name} ({wording.RAISED[variant.figure]})"
     only_for = f" for {' and '.join(variant.belongs_to)}" if variant.belongs_to else ""
     return f"{name} ({variant.role}{only_for})"
 
 
-def _fault_lines(known: cases.Known) -> Lines:
-    series, outcome = known.series, known.outcome
-    detail = f" ({outcome.detail})" if outcome.detail else ""
-    heading = "; ".join([f"  {series.name}: {outcome.headline}{detail}", *known.caveats])
+def _fault_lines(known: KnownFault) -> Lines:
+    series, found = known.series, known.found
+    detail = f" ({wording.detail(found)})" if found.estimate else ""
+    caveats = wording.caveats(series, known.control_has_it)
+    heading = "; ".join([f"  {series.name}: {wording.headline(found)}{detail}", *caveats])
     if series.role != "case":
         yield line(heading, "dim")
         return
-    yield line(heading, VERDICT_STYLES.get(outcome.kind, "bold cyan"))
-    if series.variant == series.target.default_variant and series.target.title:
-        yield line(f"    {series.target.title}")
-    elif series.about:
-        yield line(f"    {series.about}")
-    yield line(f"    nearest release without it: {known.nearest_without}")
-    for workaround, result in known.workarounds:
-        yield line(f"    workaround: {workaround.variant} ({result})")
-        if workaround.warning:
-            yield line(f"    warning: {workaround.warning}", "yellow")
+    yield line(heading, VERDICT_STYLES.get(found.verdict, "bold cyan"))
+    is_default = series.variant == series.target.default_variant
+    if about := (is_default and series.target.title) or series.declared.about:
+        yield line(f"    {about}")
+    yield line(f"    nearest release without it: {wording.nearest_without(known)}")
+    for other, own in known.workarounds:
+        yield line(f"    workaround: {other.variant} ({wording.workaround_outcome(own, found)})")
+        if other.declared.warning:
+            yield line(f"    warning: {other.declared.warning}", "yellow")
 
 
-def _fault_json(fault: KnownFault) -> dict[str, Any]:
-    return {
-        **series_json(fault.series),
-        **(verdict_json(fault.record) or {}),
-        "nearest_without": [verdict_json(record) for record in fault.nearest_without],
-        "workarounds": {s.variant: verdict_json(record) for s, record in fault.workarounds},
-        "warnings": _warnings(fault),
-        "control_has_it": fault.control_has_it,
-    }
-
-
-def _regression_json(known: KnownRegression) -> dict[str, Any]:
+def _fault_json(known: KnownFault) -> dict[str, Any]:
+    found, warnings = known.found, {s.variant: s.declared.warning for s, _ in known.workarounds}
+    baseline = found.baseline and observation_json(found.baseline)
     return {
         **series_json(known.series),
-        **(cost_json(known.cost) or {}),
-        "figure": known.series.figure,
-        "ratio": known.cost.ratio,
-        "baseline": cost_json(known.cost.baseline),
-        "nearest_without": [cost_json(cost) for cost in known.nearest_without],
-        "workarounds": {series.variant: cost_json(cost) for series, cost in known.workarounds},
-        "warnings": _warnings(known),
+        **(observation_json(found) or {}),
+        **({"figure": found.metric, "ratio": found.size, "baseline": baseline} if baseline else {}),
+        "nearest_without": list(map(observation_json, known.nearest_without)),
+        "workarounds": {series.variant: observation_json(own) for series, own in known.workarounds},
+        "warnings": {variant: text for variant, text in warnings.items() if text},
         "control_has_it": known.control_has_it,
     }
-
-
-def _warnings(known: KnownFault | KnownRegression) -> dict[str | None, str]:
-    return {series.variant: series.warning for series, _ in known.workarounds if series.warning}
 
 
 def _claim_json(known: KnownClaim) -> dict[str, Any]:

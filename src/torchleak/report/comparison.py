@@ -1,13 +1,13 @@
 """What `compare` prints."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from torchleak.history.changes import Change, Comparison, Kind, exit_code
-from torchleak.history.fault import is_fault
-from torchleak.history.timings import CostChange
+from torchleak.history.change import Change, Kind
+from torchleak.history.comparison import Comparison, has_new_fault, may_hide_fault
+from torchleak.history.series import ReleaseSeries
+from torchleak.records.model import Timing
 from torchleak.report import costs, wording
-from torchleak.report.catalogue import machine_json, series_json, verdict_json
+from torchleak.report.catalogue import machine_json, observation_json, series_json
 from torchleak.report.lines import Lines, line
 
 _HEADINGS: dict[Kind, tuple[str, str]] = {
@@ -17,10 +17,10 @@ _HEADINGS: dict[Kind, tuple[str, str]] = {
     "eased": ("Eased, but a fault remains", "bold yellow"),
 }
 _COST_HEADINGS = {
-    ("time", "worse"): ("Slower", "bold red"),
-    ("time", "better"): ("Faster", "bold green"),
-    ("peak", "worse"): ("Higher peak", "bold red"),
-    ("peak", "better"): ("Lower peak", "bold green"),
+    ("time", "began"): ("Slower", "bold red"),
+    ("time", "ceased"): ("Faster", "bold green"),
+    ("peak", "began"): ("Higher peak", "bold red"),
+    ("peak", "ceased"): ("Lower peak", "bold green"),
 }
 _LISTED: tuple[Kind, ...] = (*_HEADINGS, "persists", "not_compared")
 
@@ -29,14 +29,14 @@ def comparison_json(before: str, after: str, comparisons: list[Comparison]) -> d
     return {
         "before": before,
         "after": after,
-        "new_leak": {0: False, 1: True}.get(exit_code(comparisons)),
+        "new_leak": has_new_fault(comparisons),
         "machines": [
             {
                 **machine_json(comparison.machine),
                 "compared": comparison.compared,
-                **{kind: [_change_json(c) for c in comparison.of_kind(kind)] for kind in _LISTED},
+                **{kind: _changes_json(comparison.of_kind(kind)) for kind in _LISTED},
                 "devices_not_compared": comparison.devices_not_compared,
-                "costs": [costs.change_json(change) for change in comparison.costs],
+                "costs": [_cost_json(*each) for each in comparison.costs],
             }
             for comparison in comparisons
         ],
@@ -46,16 +46,21 @@ def comparison_json(before: str, after: str, comparisons: list[Comparison]) -> d
 def comparison_lines(before: str, after: str, comparison: Comparison) -> Lines:
     yield line(f"torch {before} -> {after}, on {wording.machine_label(comparison.machine)}", "bold")
     for kind, (heading, style) in _HEADINGS.items():
-        yield from _change_lines(heading, style, comparison.of_kind(kind))
+        yield from _section(heading, style, _rows(comparison.of_kind(kind)))
     gaps = comparison.of_kind("not_compared")
-    telling = [c for c in gaps if c.could_hide_new_fault or is_fault(c.before) or is_fault(c.after)]
-    yield from _change_lines("Cannot be compared", "bold", telling)
-    yield from _cost_lines(comparison.costs)
+    notable = {
+        s: c for s, c in gaps.items() if may_hide_fault(c) or c.before.fault or c.after.fault
+    }
+    yield from _section("Cannot be compared", "bold", _rows(notable))
+    for key, (heading, style) in _COST_HEADINGS.items():
+        listed = ((t, c) for t, c in comparison.costs if (c.after.metric, c.kind) == key)
+        rows = [f"{costs.entry_name(timing)}: {costs.change_text(c)}" for timing, c in listed]
+        yield from _section(heading, style, rows)
 
     yield line()
     yield line(
         f"{wording.count(comparison.compared, 'variant')} compared: "
-        f"{len(comparison.new_faults)} new or worse, "
+        f"{len(comparison.of_kind('began', 'worsened'))} new or worse, "
         f"{len(comparison.of_kind('ceased', 'eased'))} ceased or eased, "
         f"{len(comparison.of_kind('persists'))} leaking in both."
     )
@@ -64,59 +69,68 @@ def comparison_lines(before: str, after: str, comparison: Comparison) -> Lines:
         yield line(f"Not compared, for want of a verdict on one release or both: {len(gaps):,}.")
     for device in comparison.devices_not_compared:
         yield line(f"Not compared: {device}, which was not measured on both releases.")
-    both = [(c.before, c.after) for c in comparison.changes if c.before and c.after]
-    pythons = {(_minor(old.python), _minor(new.python)) for old, new in both}
+    both = [(c.before.record, c.after.record) for c in comparison.changes.values()]
+    pythons = {(_minor(old.python), _minor(new.python)) for old, new in both if old and new}
     for old_python, new_python in sorted(pythons):
         if old_python and new_python and old_python != new_python:
             yield line(f"Python differs too: {old_python} -> {new_python}.")
-    shown = [*comparison.of_kind(*_HEADINGS), *telling]
+    shown = [*comparison.of_kind(*_HEADINGS), *notable]
     for device, note in wording.DEVICE_NOTES.items():
-        if any(change.series.device == device for change in shown):
+        if any(series.device == device for series in shown):
             yield line(f"{device} is {note}.", "dim")
 
 
-def _change_lines(heading: str, style: str, changes: Sequence[Change]) -> Lines:
-    if changes:
+def _section(heading: str, style: str, rows: list[str]) -> Lines:
+    if rows:
         yield line()
         yield line(heading, style)
-    for change in changes:
-        series = change.series
-        caveats = "".join(f"; {caveat}" for caveat in wording.caveats(series))
-        outcomes = f"{wording.outcome(change.before)} -> {wording.outcome(change.after)}"
-        yield line(f"  {series.name} on {series.device}: {outcomes}{caveats}")
+        yield from (line(f"  {row}") for row in rows)
 
 
-def _cost_lines(changes: Sequence[CostChange]) -> Lines:
-    for kind, heading in _COST_HEADINGS.items():
-        if listed := [change for change in changes if (change.figure, change.kind) == kind]:
-            yield line()
-            yield line(*heading)
-        for change in listed:
-            yield line(f"  {costs.entry_name(change.after)}: {costs.change_text(change)}")
+def _rows(changes: dict[ReleaseSeries, Change]) -> list[str]:
+    return [
+        f"{series.name} on {series.device}: "
+        f"{wording.headline(change.before)} -> {wording.headline(change.after)}"
+        + "".join(f"; {caveat}" for caveat in wording.caveats(series))
+        for series, change in changes.items()
+    ]
 
 
 def _cost_summary(before: str, after: str, comparison: Comparison) -> Lines:
-    alike = [change for change in comparison.costs if change.kind == "within_noise"]
+    alike = [(timing, change) for timing, change in comparison.costs if change.kind == "sound"]
     again = f"torchleak run --torch {before},{after} --timings-only"
     if comparison.costs:
         yield line(
             f"Times and peaks compared: {len(comparison.costs):,}, "
             f"of which {len(alike):,} differ by no more than their noise."
         )
-    elif {before, after} <= {t.torch for t in comparison.machine.timings if not t.time}:
+    elif {before, after} <= {t.torch for t in comparison.machine.timings if not t.is_settled}:
         yield line(f"Times and peaks are not compared: they have no intervals. See `{again}`.")
-    if unsteady := [costs.entry_name(change.after) for change in alike if not change.is_steady]:
+    sides = ((timing, side.estimate) for timing, c in alike for side in (c.before, c.after))
+    if unsteady := dict.fromkeys(costs.entry_name(t) for t, e in sides if e and not e.is_steady):
         yield line(
             f"Unsteady, so a change may be hidden: {', '.join(unsteady)}. "
             f"`{again} --again` takes them again."
         )
 
 
-def _change_json(change: Change) -> dict[str, Any]:
+def _changes_json(changes: dict[ReleaseSeries, Change]) -> list[dict[str, Any]]:
+    return [
+        {**series_json(s), "before": observation_json(c.before), "after": observation_json(c.after)}
+        for s, c in changes.items()
+    ]
+
+
+def _cost_json(timing: Timing, change: Change) -> dict[str, Any]:
     return {
-        **series_json(change.series),
-        "before": verdict_json(change.before),
-        "after": verdict_json(change.after),
+        "scenario": timing.scenario,
+        "variant": timing.variant,
+        "device": timing.device,
+        "figure": change.after.metric,
+        "change": costs.DIRECTIONS[change.kind],
+        "ratio": costs.ratio_of(change),
+        "before": costs.estimate_json(change.before),
+        "after": costs.estimate_json(change.after),
     }
 
 

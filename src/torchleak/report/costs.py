@@ -1,12 +1,14 @@
 """Words for times and peaks, so that the terminal and the site say the same thing."""
 
-from statistics import median
 from typing import Any
 
-from torchleak.history.timings import CostChange, Figure
-from torchleak.records.model import Entry, Timing
+from torchleak.history.change import Change
+from torchleak.history.observation import Observation
+from torchleak.records.model import Entry
 from torchleak.support.estimate import Estimate
 from torchleak.support.units import format_bytes
+
+DIRECTIONS = {"began": "worse", "ceased": "better", "sound": "within_noise"}
 
 
 def format_seconds(seconds: float) -> str:
@@ -20,35 +22,26 @@ def entry_name(entry: Entry) -> str:
     return f"{entry.scenario}{variant} on {entry.device}"
 
 
-def time_text(timing: Timing) -> str:
-    if timing.time:
-        return amount("time", timing.time)
-    return format_seconds(median(timing.seconds)) if timing.seconds else ""
+def time_text(time: Estimate) -> str:
+    return f"{format_seconds(time.value)} ±{time.spread:.0%}" + " (unsteady)" * (not time.is_steady)
 
 
-def amount(figure: Figure, estimate: Estimate) -> str:
-    if figure == "peak":
-        return format_bytes(estimate.value)
-    mark = "" if estimate.is_steady else " (unsteady)"
-    return f"{format_seconds(estimate.value)} ±{estimate.spread:.0%}{mark}"
+def amount(found: Observation) -> str:
+    assert found.estimate
+    is_time = found.metric == "time"
+    return time_text(found.estimate) if is_time else format_bytes(found.estimate.value)
 
 
-def change_text(change: CostChange) -> str:
-    old, new = amount(change.figure, change.old), amount(change.figure, change.new)
-    return f"{old} -> {new}" + (f", {change.ratio:.2f} times" if change.ratio else "")
+def ratio_of(change: Change) -> float | None:
+    old = change.before.estimate
+    return change.after.size if old and old.value else None
 
 
-def change_json(change: CostChange) -> dict[str, Any]:
-    timing = change.after
-    return {
-        "scenario": timing.scenario,
-        "variant": timing.variant,
-        "device": timing.device,
-        "figure": change.figure,
-        "change": change.kind,
-        "ratio": change.ratio,
-        **{
-            name: {"value": e.value, "low": e.low, "high": e.high, "steady": e.is_steady}
-            for name, e in (("before", change.old), ("after", change.new))
-        },
-    }
+def change_text(change: Change) -> str:
+    ratio = f", {change.after.size:.2f} times" if ratio_of(change) else ""
+    return f"{amount(change.before)} -> {amount(change.after)}{ratio}"
+
+
+def estimate_json(found: Observation) -> dict[str, Any]:
+    e = found.estimate
+    return {"value": e.value, "low": e.low, "high": e.high, "steady": e.is_steady} if e else {}

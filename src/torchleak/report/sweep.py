@@ -22,7 +22,7 @@ _GAP = 2
 _LEAST_COLUMNS = 3
 _REASONS_SHOWN = 12
 
-Row = tuple[str, list[Text]]
+_GridRow = tuple[str, list[Text]]
 
 
 def outlook(plans: Sequence[Plan], machine: str) -> str:
@@ -46,7 +46,7 @@ def progress(step: SweepProgress) -> str:
     if isinstance(entry, Record):
         outcome = f"{entry.verdict} {figure(entry)}".strip()
     else:
-        outcome = _timing(entry) if isinstance(entry, Timing) and entry.seconds else "no timing"
+        outcome = _timing(entry) if isinstance(entry, Timing) else ""
     cause = "" if entry.has_value else f": {entry.reason}"
     return f"[{step.release} {step.number}/{step.total}] {entry_name(entry)}: {outcome}{cause}"
 
@@ -62,7 +62,7 @@ def table_lines(plans: Sequence[Plan], targets: Sequence[Target], width: int) ->
                 yield line(f"\n{device}: unsupported: {reason}")
             continue
         releases = [plan.release for plan in plans if plan.release in {r.torch for r in here}]
-        rows: list[Row] = []
+        rows: list[_GridRow] = []
         for target in filter(lambda t: t.name in {record.scenario for record in here}, targets):
             is_control = target.role_on(device) == "control"
             rows.append((target.name + (f" (a control on {device})" if is_control else ""), []))
@@ -104,9 +104,8 @@ def summary(plans: Sequence[Plan], machine: str) -> dict[str, Any]:
 
 
 def _timing(timing: Timing) -> str:
-    """The work's own peak, which a process's would hide. The import does no work."""
-    peak = timing.work_peak or timing.resident_peak
-    return f"{time_text(timing)}, {format_bytes(peak.value)}" if peak else time_text(timing)
+    peak = f", {format_bytes(timing.peak.value)}" if timing.peak else ""
+    return time_text(timing.time) + peak if timing.time else "no timing"
 
 
 def _cell(record: Record | None) -> Text:
@@ -116,7 +115,7 @@ def _cell(record: Record | None) -> Text:
     return Text(f"{record.verdict} {size}".strip(), VERDICT_STYLES[record.verdict])
 
 
-def _grid_lines(title: str, releases: list[str], rows: list[Row], width: int) -> Lines:
+def _grid_lines(title: str, releases: list[str], rows: list[_GridRow], width: int) -> Lines:
     """Never cuts a word short: what does not fit the terminal goes in a further block."""
     rows = [(title, [Text(release, "bold") for release in releases]), *rows]
     filled = [(label, cells) for label, cells in rows if cells]

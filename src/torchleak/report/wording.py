@@ -2,68 +2,89 @@
 
 from collections.abc import Sequence
 
-from torchleak.history.fault import fault_size, is_fault, is_milder
-from torchleak.history.machine import KnownFault, KnownRegression, Machine
-from torchleak.history.series import Episode, ReleaseSeries
+from torchleak.history.change import LEAST_RISE, Change, Span
+from torchleak.history.machine import KnownClaim, KnownFault, Machine
+from torchleak.history.observation import Observation
+from torchleak.history.series import ReleaseSeries
 from torchleak.records.model import Record
-from torchleak.report.finding import figure
+from torchleak.report import finding
+from torchleak.report.costs import amount
+from torchleak.targets.target import Target
 
-_MOST_NAMES = 12
-
+RAISED = {"peak": "higher peak", "time": "slower"}
 DEVICE_NOTES = {
     "nullcuda": "a stand-in for a GPU: PyTorch's own CUDA allocator runs, nothing is computed",
 }
+_MOST_NAMES = 12
+_CLAIMED = {"seen": "seen on", "introduced": "introduced in", "fixed": "fixed in", "needs": "needs"}
 
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def times(ratio: float) -> str:
+    return f"{ratio:,.{0 if ratio >= 9.95 else 1 if ratio >= 1.95 else 2}f} times"
+
+
+def stretch(first: str, last: str) -> str:
+    return first if first == last else f"{first} to {last}"
+
+
 def machine_label(machine: Machine) -> str:
     return f"{machine.name} (your measurements)" if machine.is_yours else machine.name
 
 
-def outcome(record: Record | None) -> str:
-    return f"{record.verdict} {figure(record)}".strip() if record else "not measured"
+def kind(found: Observation) -> str:
+    return RAISED[found.metric] if found.verdict == "raised" else found.verdict
 
 
-def caveats(series: ReleaseSeries) -> list[str]:
+def figure(found: Observation) -> str:
+    if found.record:
+        return finding.figure(found.record)
+    return times(found.size) if found.fault else ""
+
+
+def headline(found: Observation) -> str:
+    return (", " if found.estimate else " ").join(filter(None, [kind(found), figure(found)]))
+
+
+def detail(found: Observation) -> str:
+    if not found.estimate:
+        return "" if found.is_conclusive else found.reason
+    if not found.baseline:
+        return f"{amount(found)}, with no earlier release timed"
+    return f"{amount(found)}, against {amount(found.baseline)} on {found.baseline.release}"
+
+
+def caveats(series: ReleaseSeries, control_has_it: bool = False) -> list[str]:
     """Why a fault in this series is not simply PyTorch's reported one."""
     notes = [] if series.role == "case" else [f"a {series.role}"]
     if not series.is_at_home and series.role == "case":
         notes.append(f"on {series.device} this is a control")
-    if series.is_injected:
+    if series.declared.injected:
         notes.append("injected by the scenario: not PyTorch's fault")
+    if control_has_it:
+        notes.append("its control has it too, so the cause is not the one described")
     return notes
 
 
-def fault_caveats(fault: KnownFault | KnownRegression) -> list[str]:
-    shared = ["its control has it too, so the cause is not the one described"]
-    return caveats(fault.series) + (shared if fault.control_has_it else [])
-
-
-def remainder(record: Record, fault: Record) -> str:
-    """What a release that is without `fault` has in its place."""
-    if not is_fault(record):
-        return ""
-    if record.verdict == fault.verdict:
-        return f"a much smaller {record.verdict} remains, {figure(record)}"
-    return f"{outcome(record)} instead"
-
-
-def nearest_without(fault: KnownFault) -> str:
+def nearest_without(known: KnownFault) -> str:
     releases = [
-        f"{record.torch} ({left})" if (left := remainder(record, fault.record)) else record.torch
-        for record in fault.nearest_without
+        other.release + (f" ({_remainder(other, known.found)})" if other.fault else "")
+        for other in known.nearest_without
     ]
-    return " or ".join(map(str, releases)) or "none found"
+    return " or ".join(releases) or "none found"
 
 
-def workaround_outcome(record: Record | None, fault: Record) -> str:
-    if record and is_fault(record):
-        helps = is_milder(record, fault)
-        return remainder(record, fault) if helps else f"does not help here: {outcome(record)}"
-    return outcome(record)
+def workaround_outcome(own: Observation, case: Observation) -> str:
+    if own.estimate and case.estimate:
+        if not case.estimate.is_worse_than(own.estimate):
+            return f"does not help here: {amount(own)}"
+        return f"{amount(own)}, {times(own.estimate.ratio_to(case.estimate))} the case's"
+    if own.fault and not case.is_worse_than(own):
+        return f"does not help here: {headline(own)}"
+    return _remainder(own, case) if own.fault else headline(own)
 
 
 def shared_notes(variants: Sequence[ReleaseSeries], record: Record) -> list[str]:
@@ -72,74 +93,85 @@ def shared_notes(variants: Sequence[ReleaseSeries], record: Record) -> list[str]
     return [note for note in record.notes if all(note in other.notes for other in others)]
 
 
-def span(episode: Episode) -> str:
-    first, last = episode.records[0].torch, episode.records[-1].torch
-    return f"{first}" if first == last else f"{first} to {last}"
+def introduced(series: ReleaseSeries, span: Span) -> str:
+    if not (start := span.start):
+        return f"already in {span.first}, the oldest release with a verdict"
+    replaced = f", in place of {headline(start.before)}" if start.before.fault else ""
+    return _when(series, start) + replaced
 
 
-def typical(episode: Episode) -> Record:
-    return sorted(episode.records, key=fault_size)[len(episode.records) // 2]
+def fixed(series: ReleaseSeries, span: Span) -> str:
+    if not (end := span.end):
+        which = "timed" if span.typical.estimate else "with a verdict"
+        return f"still in {span.last}, the newest release {which}"
+    if not span.is_relieved:
+        return f"no: it got worse {_when(series, end)}"
+    if end.after.fault:
+        return f"{_when(series, end)}; {_remainder(end.after, end.before)}"
+    base = span.members[0].baseline
+    if base and (left := end.after.held_against([base], LEAST_RISE[base.metric])).fault:
+        return f"{_when(series, end)}; still {times(left.size)} that of {base.release}"
+    return _when(series, end)
 
 
-def introduced(series: ReleaseSeries, episode: Episode) -> str:
-    first, before = episode.records[0], episode.before
-    if before is None:
-        return f"already in {first.torch}, the oldest release with a verdict"
-    began = when(series, before.torch, first.torch)
-    return f"{began}, in place of {outcome(before)}" if is_fault(before) else began
-
-
-def fixed(series: ReleaseSeries, episode: Episode) -> str:
-    last, after = episode.records[-1], episode.after
-    if after is None:
-        return f"still in {last.torch}, the newest release with a verdict"
-    ended = when(series, last.torch, after.torch)
-    if not series.was_relieved(episode):
-        return f"no: it got worse {ended}"
-    return f"{ended}; {remainder(after, last)}" if is_fault(after) else ended
+def at_worst(series: ReleaseSeries) -> str:
+    ratios = [found.size for found in series.costs.values() if found.fault]
+    return times(max(ratios)) if ratios else figure(series.worst) if series.worst else ""
 
 
 def status(series: ReleaseSeries) -> str:
     """The last thing that happened to the series, in a few words."""
-    if not series.episodes:
+    if not series.spans and series.metric != "leak":
+        return {0: "not timed", 1: "timed once"}.get(len(series.costs), "no rise seen")
+    if not series.spans:
         return "none seen" if series.conclusive else "no verdict"
-    if series.is_injected:
+    if series.declared.injected:
         return "injected"
-    episode = series.episodes[-1]
-    first, last = episode.records[0], episode.records[-1]
-    if episode.after:
-        return f"fixed {briefly_when(series, last.torch, episode.after.torch)}"
-    if episode.before is None:
+    span = series.spans[-1]
+    if not (change := span.end or span.start):
         return "wherever measured"
-    began = briefly_when(series, episode.before.torch, first.torch)
-    if is_milder(first, episode.before):
-        return f"eased {began}"
-    return f"{'worse' if is_fault(episode.before) else 'began'} {began}"
+    event = "fixed" if span.end else {"eased": "eased", "began": "began"}.get(change.kind, "worse")
+    is_exact = series.distance(change.before, change.after) == 1
+    return f"{event} {'in' if is_exact else 'by'} {change.after.release}"
+
+
+def unknown_because(why: str) -> str:
+    is_cost = why == "not timed"
+    doubt = "it is not known if the cost is raised" if is_cost else "not known to be clean"
+    return f"{why.capitalize()}, so {doubt}"
+
+
+def measured_beside(known: KnownClaim, release: str) -> str:
+    """What the devices that were measured show of a claim about another."""
+    outcomes = dict.fromkeys(f"{kind(s.on(release))} on {s.device}" for s in known.measured)
+    return ", ".join(outcomes) or "nothing"
+
+
+def claimed_releases(target: Target) -> str:
+    said = target.upstream
+    return ", ".join(f"{words} {said[key]}" for key, words in _CLAIMED.items() if said.get(key))
 
 
 def names_by_device(series: Sequence[ReleaseSeries], machine: Machine) -> str:
-    """A device of which every case is meant is named in place of them all."""
+    """A device or a scenario of which every case is meant is named in place of them all."""
     parts = []
     for device in machine.devices:
         here = [s for s in series if s.device == device]
-        cases = sum(s.device == device and s.role == "case" for s in machine.series)
-        if here and len(here) == cases:
-            parts.append(f"everything on {device}")
-        elif here:
-            names = dict.fromkeys(_shortest_name(s, here, machine) for s in here)
-            listed = ", ".join(names) if len(names) <= _MOST_NAMES else count(len(here), "case")
-            parts.append(f"{listed} on {device}")
+        others = {s.target.name for s in machine.cases(device=device) if s not in here}
+        names = dict.fromkeys(s.name if s.target.name in others else s.target.name for s in here)
+        listed = ", ".join(names) if len(names) <= _MOST_NAMES else count(len(here), "case")
+        if here:
+            parts.append(f"{listed if others else 'everything'} on {device}")
     return "; ".join(parts)
 
 
-def _shortest_name(series: ReleaseSeries, among: Sequence[ReleaseSeries], machine: Machine) -> str:
-    cases = [s for s in machine.variants(series.target, series.device) if s.role == "case"]
-    return series.target.name if all(case in among for case in cases) else series.name
+def _remainder(milder: Observation, faulty: Observation) -> str:
+    if milder.verdict == faulty.verdict:
+        return f"a much smaller {milder.verdict} remains, {figure(milder)}"
+    return f"{headline(milder)} instead"
 
 
-def when(series: ReleaseSeries, older: str | None, newer: str | None) -> str:
-    return f"in {newer}" if series.are_neighbours(older, newer) else f"after {older}, by {newer}"
-
-
-def briefly_when(series: ReleaseSeries, older: str | None, newer: str | None) -> str:
-    return f"{'in' if series.are_neighbours(older, newer) else 'by'} {newer}"
+def _when(series: ReleaseSeries, change: Change) -> str:
+    older, newer = change.before.release, change.after.release
+    is_exact = series.distance(change.before, change.after) == 1
+    return f"in {newer}" if is_exact else f"after {older}, by {newer}"

@@ -4,15 +4,16 @@ import contextlib
 import io
 import re
 import tempfile
-from collections.abc import Iterator
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from unittest.mock import patch
 from urllib.parse import quote, urlencode
 
 from asv import util
 from asv.commands.publish import Publish
+from asv.config import Config
 
-from torchleak.asv_plugin.config import asv_config
+from torchleak.asv_plugin import setup
 from torchleak.asv_plugin.publisher import finish_pages
 from torchleak.asv_plugin.suite import benchmarks_of
 from torchleak.asv_plugin.workspace import Workspace
@@ -67,31 +68,21 @@ def asv_link(
 
 def write_asv_pages(history: History, folder: Path, results: Path | None = None) -> None:
     """With the user's own benchmarks, from `results` and from the shipped results."""
+    setup()
+    machines = {asv_name(m): (m.hardware, (*m.records, *m.timings)) for m in history.machines}
+    sources = dict.fromkeys([suite_dir() / "results", results or results_dir()])
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        workspace = Workspace(Path(scratch))
-        for source in dict.fromkeys([suite_dir() / "results", results or results_dir()]):
-            workspace.add_own_results_of(source)
-        for machine in history.machines:
-            entries = (*machine.records, *machine.timings)
-            workspace.add_records(asv_name(machine), machine.hardware, entries)
-        if not workspace.machines():
+        if not Workspace(Path(scratch), machines, *sources).machines:
             return
-        workspace.write_asv_files()
+        config = Config.load(str(suite_dir() / "asv.conf.json"))
+        config.repo = config.results_dir = scratch
+        config.html_dir, config.benchmark_dir = str(folder), str(suite_dir() / "benchmarks")
+        # asv's workers gain nothing on short series, and each prints a traceback on Ctrl-C.
+        one_process = patch.object(util, "get_multiprocessing_pool", lambda _: ThreadPool(1))
         try:
-            with contextlib.redirect_stdout(io.StringIO()), _in_one_process():
-                Publish.run(asv_config(workspace.folder, folder), pull=False)
+            with contextlib.redirect_stdout(io.StringIO()), one_process:
+                Publish.run(config, pull=False)
         except util.UserError as error:
             raise TorchleakError(f"asv could not publish: {error}. The old site is kept.") from None
     names = (target.name for target in (*history.targets, IMPORT_TORCH))
     finish_pages(folder, {name: f"scenarios/{slug(name)}.html" for name in names})
-
-
-@contextlib.contextmanager
-def _in_one_process() -> Iterator[None]:
-    """asv's workers gain nothing on short series, and each prints a traceback on Ctrl-C."""
-    original = util.get_multiprocessing_pool
-    util.get_multiprocessing_pool = lambda parallel: ThreadPool(1)
-    try:
-        yield
-    finally:
-        util.get_multiprocessing_pool = original

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from statistics import median
 
-from torchleak.history.fault import fault_size, is_counted, is_fault
+from torchleak.history.observation import observe
 from torchleak.history.series import ReleaseSeries
 from torchleak.records.model import Record, Timing
 from torchleak.site.plots import Chart, Line, Unit
@@ -15,9 +14,9 @@ from torchleak.verdict.judge import BYTE_COUNTERS, COUNTERS
 
 def across_releases(variants: Sequence[ReleaseSeries], releases: Sequence[str]) -> Chart | None:
     """In the unit of the first fault among the variants: bytes a step, a count, or stranded."""
-    lead = next((series.worst for series in variants if series.worst), None)
+    lead = next((series.worst.fault for series in variants if series.worst), None)
     stranding = lead is not None and lead.verdict == "fragmentation"
-    counter = lead.counter if lead and is_counted(lead) else None
+    counter = lead.counter if lead and lead.is_count else None
 
     def value(record: Record | None) -> float:
         if record is None or not record.has_value:
@@ -26,8 +25,9 @@ def across_releases(variants: Sequence[ReleaseSeries], releases: Sequence[str]) 
             return math.nan if record.stranded_bytes is None else record.stranded_bytes
         if counter:
             return record.growth.get(counter, 0)
-        in_bytes = record.verdict != "fragmentation" and not is_counted(record)
-        return fault_size(record) if in_bytes else math.nan
+        found = observe(record)
+        in_bytes = record.verdict != "fragmentation" and not (found.fault and found.fault.is_count)
+        return found.size if in_bytes else math.nan
 
     lines = [
         Line(_label(s), [(n, value(s.records.get(r))) for n, r in enumerate(releases)], _is_case(s))
@@ -47,12 +47,11 @@ def across_releases(variants: Sequence[ReleaseSeries], releases: Sequence[str]) 
     return Chart(caption, "growth per step", "bytes", lines, releases, logarithmic=True)
 
 
-def telling_record(variants: Sequence[ReleaseSeries]) -> tuple[ReleaseSeries, Record] | None:
+def record_to_show(variants: Sequence[ReleaseSeries]) -> tuple[ReleaseSeries, Record] | None:
     """The case on the newest release where it is at its worst; with no fault, on the newest."""
-    for series in variants:
-        if series.newest_at_worst and series.role == "case":
-            return series, series.newest_at_worst
-    return next(((s, s.conclusive[-1]) for s in variants if s.conclusive), None)
+    shown = [(s, s.newest_at_worst) for s in variants if s.role == "case"]
+    shown += [(s, s.conclusive[-1]) for s in variants if s.conclusive]
+    return next(((series, found.record) for series, found in shown if found and found.record), None)
 
 
 def growth_curves(
@@ -60,8 +59,8 @@ def growth_curves(
 ) -> Chart | None:
     """Every variant on the release of `lead`, and the case where it is nearest without."""
     shown = [(_label(s), s.records.get(lead.torch or ""), _is_case(s)) for s in variants]
-    for other in case.nearest_without(lead)[:1]:
-        shown.append((f"{_label(case)} on {other.torch}", other, False))
+    for other in case.nearest_without(observe(lead))[:1]:
+        shown.append((f"{_label(case)} on {other.release}", other.record, False))
     lines = [
         Line(f"{label}: {_quantity(record)}", record.curve, is_case)
         for label, record, is_case in shown
@@ -83,13 +82,13 @@ def timing_charts(
 ) -> list[Chart]:
     """`what` names the thing that was timed, such as `a step`. The fault's own figure is first."""
 
-    def lines(read: Callable[[Timing], Estimate | float | None]) -> list[Line]:
+    def lines(read: Callable[[Timing], Estimate | None]) -> list[Line]:
         known = {(t.variant, t.torch): v for t in timings if (v := read(t)) is not None}
         roles = {name: variant.role for name, variant in target.variants.items()}
         return [
             _line(
                 (name or what) + ("" if role == "case" else f" ({role})"),
-                [known.get((name, release), math.nan) for release in releases],
+                [known.get((name, release)) for release in releases],
                 role == "case",
             )
             for name, role in list[tuple[str | None, str]](roles.items()) or [(None, "case")]
@@ -101,8 +100,8 @@ def timing_charts(
         unit: Unit = "seconds" if label == "time" else "bytes"
         return Chart(f"{of}, by release.{bars}", label, unit, drawn, releases)
 
-    times = lines(lambda t: t.time or (median(t.seconds) if t.seconds else None))
-    resident = lines(lambda t: t.resident_peak or t.peak_resident_bytes)
+    times = lines(lambda t: t.time)
+    resident = lines(lambda t: t.resident_peak)
     charts = [
         chart(f"Median time of {what}", "the 95% interval", "time", times),
         chart("Peak of what the work allocates", "its noise", "peak", lines(lambda t: t.work_peak)),
@@ -112,9 +111,9 @@ def timing_charts(
     return sorted((c for c in charts if c.lines), key=lambda c: c.y_label not in figures)
 
 
-def _line(label: str, figures: Sequence[Estimate | float], is_case: bool) -> Line:
-    points = [(n, f.value if isinstance(f, Estimate) else f) for n, f in enumerate(figures)]
-    intervals = [(n, f.low, f.high) for n, f in enumerate(figures) if isinstance(f, Estimate)]
+def _line(label: str, figures: Sequence[Estimate | None], is_case: bool) -> Line:
+    points = [(n, f.value if f else math.nan) for n, f in enumerate(figures)]
+    intervals = [(n, f.low, f.high) for n, f in enumerate(figures) if f and f.has_known_noise]
     return Line(label, points, is_case, intervals)
 
 
@@ -132,7 +131,7 @@ def _curve_is_count(record: Record) -> bool:
 
 
 def _quantity(record: Record) -> str:
-    if not is_fault(record):
+    if not observe(record).fault:
         return record.verdict
     named = {"cycle": "freed by gc, in all", "fragmentation": "stranded"}
     return named.get(record.verdict) or record.counter or record.verdict

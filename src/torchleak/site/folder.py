@@ -17,9 +17,9 @@ from torchleak.support.errors import UsageError
 _MARK = ".torchleak-site"
 _HEADING = "`torchleak publish` wrote this folder, and replaces it.\n"
 _LISTED = re.compile(r"^([0-9a-f]{64})  (.+)$", re.MULTILINE)
-# Stock asv also writes asv/, and version 0.1.0 kept no list. Nobody else would choose these names.
-_DERIVED = re.compile(
-    r"plots/[0-9a-f]{16}\.svg|asv/torchleak/vendor(/.+|\.json)"
+# Stock asv also writes asv/, and lists nothing. Nobody else would choose these names.
+_WRITTEN_BY_ASV = re.compile(
+    r"asv/torchleak/vendor/.+"
     r"|asv/graphs/(.+/)?(summary|machine-[^/]+)/([^/]+\.(track|time|peakmem)_[^/]+|summary)\.json"
 )
 
@@ -66,14 +66,10 @@ def replacing(site: Path) -> Iterator[Path]:
 
 def _move_in(draft: Path, site: Path) -> None:
     new, listed = _files(draft), _listed(site)
-    is_unlisted_site = (site / _MARK).read_bytes() == _HEADING.encode()
     present = _files(site)
-    ours = {
-        n
-        for n in present
-        if _DERIVED.fullmatch(n) or (n in listed and _digest(site / n) in listed[n])
-    }
-    ours |= {name for name in present & new if is_unlisted_site or _is_asvs(site, name)}
+    ours = {name for name in present & listed.keys() if _digest(site / name) in listed[name]}
+    ours |= set(filter(_WRITTEN_BY_ASV.fullmatch, present))
+    ours |= {name for name in present & new if _is_asvs(site, name)}
     for name in new - ours:
         if os.path.lexists(site / name):
             raise _refusal(site / name)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torchleak.history.machine import Machine
 from torchleak.history.series import ReleaseSeries
-from torchleak.report.cases import outcome_on
+from torchleak.report.wording import kind
 
 Colours = tuple[str, str]
 """Fill and ink."""
@@ -62,9 +62,8 @@ MARKS = {
 
 
 def mark_of(series: ReleaseSeries, release: str) -> MatrixMark:
-    kind, record = outcome_on(series, release).kind, series.records.get(release)
-    is_leftover = record and kind == record.verdict and series.is_leftover(record)
-    return MARKS["smaller" if is_leftover else kind]
+    found = series.on(release)
+    return MARKS["smaller" if series.is_leftover(found) else kind(found)]
 
 
 def marks_in(rows: Iterable[ReleaseSeries], releases: Sequence[str]) -> list[MatrixMark]:
@@ -85,11 +84,10 @@ def stylesheet() -> str:
 
 def matrix_rows(machine: Machine, device: str) -> list[ReleaseSeries]:
     """The reported cases. Measured ones come first, and mere controls on this device last."""
-    cases = [s for s in machine.series if s.device == device and s.role == "case"]
+    cases = machine.cases(device=device)
     return sorted(cases, key=lambda series: (not series.is_at_home, not series.is_measured))
 
 
 def row_variant(machine: Machine, series: ReleaseSeries) -> str:
     """The variant's name, where the scenario's alone would not tell the rows apart."""
-    cases = sum(s.role == "case" for s in machine.variants(series.target, series.device))
-    return (series.variant or "") if cases > 1 else ""
+    return (series.variant or "") if machine.cases(series.target, series.device)[1:] else ""

@@ -12,12 +12,12 @@ from markupsafe import Markup
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
+from torchleak.history.comparison import changes_beyond_noise
 from torchleak.history.load import History
 from torchleak.history.machine import Machine
-from torchleak.history.timings import changes_beyond_noise
 from torchleak.nullcuda import DEFAULT_CAPACITY
 from torchleak.releases.table import all_releases, release_date, version_key
-from torchleak.report import cases, costs, wording
+from torchleak.report import costs, wording
 from torchleak.site import charts, marks, search
 from torchleak.site.asv_pages import asv_link
 from torchleak.site.names import is_web_link, slug
@@ -90,8 +90,8 @@ def _templates(mask: Mask) -> jinja2.Environment:
     )
     templates.globals.update(
         wording=wording,
-        cases=cases,
         search=search,
+        spans_of=lambda among: [(series, span) for series in among for span in series.spans],
         recipes=recipes,
         stand_in_capacity=DEFAULT_CAPACITY,
         official_releases=[release.version for release in all_releases()],

@@ -3,9 +3,7 @@
 import ast
 from collections.abc import Iterator
 
-from torchleak.history.machine import Machine
-from torchleak.report import cases
-from torchleak.report.regressions import RAISED
+from torchleak.report.wording import RAISED
 from torchleak.targets.scenario import is_main_block
 from torchleak.targets.target import Target
 
@@ -31,15 +29,6 @@ def fields(target: Target) -> Iterator[tuple[str, int, str]]:
         yield "Kind", 5, f"a regression of {figure}: {RAISED[figure]} after an upgrade"
     homes = [device for device, role in target.devices.items() if role == "home"]
     yield from (("Device", 1, device) for device in homes)
-
-
-def findings(machine: Machine, target: Target) -> list[tuple[str, cases.Spell]]:
-    """The latest spell of the first case that has one, on each device."""
-    latest: dict[str, cases.Spell] = {}
-    for series in machine.cases_at_home(target):
-        if spells := cases.spells(series):
-            latest.setdefault(series.device, spells[-1])
-    return list(latest.items())
 
 
 def names_used(source: str) -> list[str]:

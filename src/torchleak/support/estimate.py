@@ -50,6 +50,11 @@ class Estimate:
         """Over `factor` times as large, with an interval that lies `gap` (a share) above."""
         return self.value > other.value * factor and self.low > other.high + abs(other.high) * gap
 
+    def differs_from(
+        self, other: "Estimate", factor: float = 1 + LEAST_CHANGE, gap: float = 0.0
+    ) -> bool:
+        return self.is_worse_than(other, factor, gap) or other.is_worse_than(self, factor, gap)
+
     def ratio_to(self, unit: "Estimate") -> float:
         """Against a figure of zero, its noise is the unit."""
         return self.value / (unit.value or unit.high or 1)

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from torchleak.history.timings import Place, comparable
+from torchleak.history.entries import Place, comparable
 from torchleak.measuring.archive import Archive
 from torchleak.measuring.availability import why_absent
 from torchleak.measuring.conditions import is_of_this_system
 from torchleak.measuring.reading import unsupported
 from torchleak.measuring.request import Request
 from torchleak.records.machine import operating_system
-from torchleak.records.model import TIMING_METHOD, Entry, Key, Record, Timing, best
+from torchleak.records.model import Entry, Key, Record, Timing, best
 from torchleak.records.privacy import anonymous
 from torchleak.releases.table import available_versions, newest
 from torchleak.targets.catalogue import IMPORT_TORCH, catalogue, catalogued
@@ -146,7 +146,7 @@ def standing_timings(archive: Archive, scope: Scope) -> dict[Place, Timing]:
     """Those that are on their series' scale."""
     stored = archive.history.load(archive.machine) if scope.timings else []
     timings = comparable(stored, {target.name: target for target in scope.targets})
-    return {timing.key[:4]: timing for timing in timings if timing.method == TIMING_METHOD}
+    return {timing.key[:4]: timing for timing in timings}
 
 
 def _plan_release(

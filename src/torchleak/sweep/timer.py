@@ -4,7 +4,7 @@ import dataclasses
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
-from torchleak.history.timings import TimeScale, comparable, scale_of
+from torchleak.history.entries import TimeScale, comparable, scale_of
 from torchleak.measuring.archive import Archive
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.peaks import measure_peaks

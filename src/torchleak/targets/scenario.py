@@ -159,14 +159,11 @@ def _variant(entry: Any) -> Variant:
     fields = (
         entry if isinstance(entry, dict) else {"about": entry if isinstance(entry, str) else ""}
     )
-    about = str(fields.get("about", ""))
-    # Scenarios written for 0.1 have no such field, and were told to begin `about` with this word.
-    injected = fields.get("injected", about.startswith("Injected"))
     figure: Any = fields.get("figure")
     return Variant(
         role=str(fields.get("role", "case")),
-        about=about,
-        injected=bool(injected),
+        about=str(fields.get("about", "")),
+        injected=bool(fields.get("injected")),
         figure=figure if figure in ("peak", "time") else "leak",
         belongs_to=_names(fields.get("for", ())),
         warning=str(fields.get("warning", "")),

@@ -1,0 +1,85 @@
+"""What differs between two releases on one machine."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from torchleak.history.change import Change, Kind, estimates_in
+from torchleak.history.entries import by_series, cost_timeline
+from torchleak.history.machine import Machine
+from torchleak.history.series import ReleaseSeries
+from torchleak.records.model import Timing
+from torchleak.support.estimate import scatter
+
+_WORTH_MEASURING = ("not measured", "inconclusive", "error")
+
+CostChanges = list[tuple[Timing, Change]]
+"""Each with a timing that names its scenario, variant and device."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    machine: Machine
+    changes: dict[ReleaseSeries, Change]
+    devices_not_compared: list[str]
+    costs: CostChanges
+
+    def of_kind(self, *kinds: Kind) -> dict[ReleaseSeries, Change]:
+        return {series: change for series, change in self.changes.items() if change.kind in kinds}
+
+    @property
+    def compared(self) -> int:
+        return len(self.changes) - len(self.of_kind("not_compared"))
+
+
+def compare(machine: Machine, before: str, after: str) -> Comparison:
+    had, has = ({s.device for s in machine.series if r in s.verdicts} for r in (before, after))
+    return Comparison(
+        machine,
+        {
+            series: Change(series.verdict_on(before), series.verdict_on(after))
+            for series in machine.series
+            if series.device in had & has
+        },
+        [device for device in machine.devices if device not in had & has],
+        [each for own in by_series(machine.timings) for each in _cost_changes(own, before, after)],
+    )
+
+
+def has_new_fault(comparisons: list[Comparison]) -> bool | None:
+    """None where missing verdicts leave it open on every machine."""
+    if any(comparison.of_kind("began", "worsened") for comparison in comparisons):
+        return True
+    decisive = (
+        c.compared and not any(map(may_hide_fault, c.changes.values())) for c in comparisons
+    )
+    return False if any(decisive) else None
+
+
+def may_hide_fault(change: Change) -> bool:
+    """A verdict is missing that could be had, and the other side leaves room for a new fault."""
+    before, after = change.before, change.after
+    if before.is_conclusive and not before.fault:
+        return after.verdict in _WORTH_MEASURING
+    return bool(after.fault) and before.verdict in _WORTH_MEASURING
+
+
+def changes_beyond_noise(timings: Sequence[Timing]) -> CostChanges:
+    """From each release to the next that was timed. `timings` has the oldest first."""
+    return [
+        (timing, change)
+        for own in by_series(timings)
+        for before, after in pairwise(timing.torch or "" for timing in own)
+        for timing, change in _cost_changes(own, before, after)
+        if change.kind != "sound"
+    ]
+
+
+def _cost_changes(
+    own: Sequence[Timing], before: str, after: str
+) -> Iterator[tuple[Timing, Change]]:
+    for timeline in (cost_timeline(own, "time"), cost_timeline(own, "peak")):
+        if (old := timeline.get(before)) and (new := timeline.get(after)):
+            values = [estimate.value for estimate in estimates_in(timeline).values()]
+            gap = scatter(values) if new.metric == "time" else 0.0
+            yield own[0], Change(old.held_against([new], gap=gap), new.held_against([old], gap=gap))
