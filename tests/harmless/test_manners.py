@@ -8,7 +8,6 @@ import pytest
 
 from torchleak.cli.main import main
 from torchleak.records.model import TIMING_METHOD, Timing
-from torchleak.site import plots
 from torchleak.support.paths import cache_dir
 
 CHECK = "check registry --torch 2.8.0"
@@ -61,8 +60,7 @@ def test_a_latin_1_name_and_argument(project, capsys):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="macOS allows only UTF-8 in names")
-def test_latin_1_folders(project, monkeypatch):
-    monkeypatch.setattr(plots, "_draw", lambda chart, path: path.touch())
+def test_latin_1_folders(project):
     folder = os.fsdecode(b"caf\xe9")
     run = "run --torch 2.8.0 --device cpu --scenario registry --verdicts-only"
     assert main([*run.split(), f"--results={folder}/results", f"--html={folder}/html"]) == 0
@@ -93,8 +91,7 @@ def test_a_verdict_that_cannot_be_stored_is_given_with_a_warning(project, capsys
 
 
 @pytest.mark.parametrize("figure", [-5, 10**400, 1e308])
-def test_a_record_with_an_absurd_figure_is_named_and_skipped(project, monkeypatch, capsys, figure):
-    monkeypatch.setattr(plots, "_draw", lambda chart, path: path.touch())
+def test_a_record_with_an_absurd_figure_is_named_and_skipped(project, capsys, figure):
     project.store("2.8.0")
     project.store("2.9.0", 100, counter="heap")
     project.store("2.9.0", kind=Timing, seconds=[0.1])

@@ -13,7 +13,6 @@ from sweep.tiny_project import install
 from torchleak.cli.main import main
 from torchleak.environments import store
 from torchleak.measuring.output import Output
-from torchleak.site import plots
 from torchleak.site.server import SiteServer
 from torchleak.support import paths
 from torchleak.support.errors import Unavailable
@@ -54,7 +53,6 @@ def torchleak(project, tmp_path, monkeypatch, capsys):
     project.store("2.8.0", machine="shipped")
     project.store("2.9.0", 100, machine="shipped")
     monkeypatch.setattr(paths, "shipped_dir", lambda: project.folder)
-    monkeypatch.setattr(plots, "_draw", lambda chart, path: path.touch())
     monkeypatch.setattr(SiteServer, "serve_forever", lambda _: signal.raise_signal(signal.SIGINT))
     for name in ("theirs", "temporary"):
         (tmp_path / name).mkdir()

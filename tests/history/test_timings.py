@@ -9,7 +9,6 @@ from site_world import by_first_method, import_timing, in_turns, keep
 from torchleak.history.comparison import changes_beyond_noise
 from torchleak.history.load import load_history
 from torchleak.releases.table import all_releases, version_key
-from torchleak.site import plots
 from torchleak.support.units import MIB
 from torchleak.targets.catalogue import catalogued
 
@@ -81,8 +80,7 @@ def test_another_timing_size_starts_another_series(shipped):
     assert shown() == {"2.6.0": 2.0} and catalogued("drip").version == workload
 
 
-def test_the_pages_list_only_what_is_beyond_noise(torchleak, monkeypatch):
-    monkeypatch.setattr(plots, "_draw", lambda chart, path: path.touch())
+def test_the_pages_list_only_what_is_beyond_noise(torchleak):
     for release in (known.version for known in all_releases()):
         later = version_key(release) >= (2, 9)
         keep(

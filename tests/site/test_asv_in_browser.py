@@ -10,7 +10,6 @@ from npm_once import needs_npm
 from site_world import make_checkout
 
 from torchleak.history.load import load_history
-from torchleak.site import plots
 from torchleak.site.asv_pages import asv_link
 from torchleak.site.build import publish
 from torchleak.support.units import KIB
@@ -34,7 +33,6 @@ def sites(tmp_path_factory):
     folder = make_checkout(tmp_path_factory.mktemp("checkout"))
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        patch.setattr(plots, "_draw", lambda chart, path: path.touch())
         keep_history()
         publish()
         shutil.copytree("html", "stock")

@@ -11,7 +11,7 @@ import psutil
 import pytest
 from site_world import keep_series
 
-from torchleak.site import build, plots
+from torchleak.site import charts
 from torchleak.site.folder import replacing
 from torchleak.site.names import slug
 from torchleak.site.server import open_server
@@ -59,10 +59,10 @@ def test_the_old_site_survives_a_failed_publish(torchleak, monkeypatch, failure)
     before = contents("html")
     keep_series({"2.5.1": 900})
 
-    def fail(chart, path):
+    def fail(chart):
         raise failure
 
-    monkeypatch.setattr(plots, "_draw", fail)
+    monkeypatch.setattr(charts, "to_svg", fail)
     code, _, err = torchleak("publish")
     assert code != 0
     assert "Traceback" not in err
@@ -138,19 +138,6 @@ def test_what_the_user_added_to_the_site_is_kept_and_a_link_stays_a_link():
     assert Path("pages/.git").is_dir()
     assert Path("pages/CNAME").read_text() == "example.org"
     assert Path("pages/index.html").read_text() == "new"
-
-
-def test_only_changed_plots_are_drawn_again(monkeypatch):
-    drawn = []
-    monkeypatch.setattr(plots, "_draw", lambda chart, path: (drawn.append(chart), path.touch()))
-    keep_series({"2.5.1": 900})
-    build.publish()
-    first = len(drawn)
-    build.publish()
-    assert len(drawn) == first > 0
-    keep_series({"2.6.0": "clean"})
-    build.publish()
-    assert len(drawn) > first
 
 
 def test_file_names_are_plain_and_distinct():

@@ -1,4 +1,4 @@
-"""An explanation as one page that needs no script, no server and no network."""
+"""An explanation as one offline page."""
 
 from dataclasses import dataclass, field
 
@@ -7,29 +7,17 @@ from torchleak.explain.plan import growth_curve
 from torchleak.measuring.reading import Result
 from torchleak.protocol.findings import Frame
 from torchleak.report import explanation as wording
+from torchleak.report.chart import Chart, growth_chart
 from torchleak.report.finding import figure, heading
 from torchleak.report.pages import render_template
 from torchleak.support.masking import Mask
-from torchleak.support.units import format_bytes
-from torchleak.verdict.judge import BYTE_COUNTERS, COUNTERS
+from torchleak.verdict.judge import COUNTERS
 from torchleak.verdict.trend import WARM_UP_STEPS
 
 _NARROWEST_BAR = 0.004
 # The template nests one level for each frame.
 _DEEPEST_FLAME = 80
 _MEMORY = ("heap", "resident", "device_allocated")
-
-
-@dataclass(frozen=True)
-class Chart:
-    title: str
-    points: str
-    """In a box of 100 by 100."""
-    top: str
-    bottom: str
-    first_step: int
-    last_step: int
-    blamed: bool
 
 
 @dataclass
@@ -56,12 +44,11 @@ def render_page(result: Result, explanation: Explanation, mask: Mask) -> str:
         flame=flame,
         narrowest=flame.size * _NARROWEST_BAR,
         wording=wording,
-        format_bytes=format_bytes,
     )
 
 
 def _charts(result: Result) -> list[Chart]:
-    """From the untraced run: memory, and every other counter that moved after the warm-up."""
+    """From the untraced run: memory, and every counter that moved. The verdict's comes first."""
     samples, record = result.samples, result.record
     steps = samples.get("step", ())[WARM_UP_STEPS:]
     if len(steps) < 2:
@@ -75,22 +62,12 @@ def _charts(result: Result) -> list[Chart]:
             curves.append((title, counter, [value - values[0] for value in values]))
     if record.verdict == "fragmentation" and record.counter == "device_reserved":
         curves.append(("stranded", "device_reserved", list(samples["stranded"][WARM_UP_STEPS:])))
-
-    charts = []
-    for title, counter, values in curves:
-        is_count = counter in COUNTERS and counter not in BYTE_COUNTERS
-        # No finer than what counts as evidence, or noise would look like growth.
-        least = COUNTERS[counter].evidence if counter in COUNTERS else 1
-        low, high = min(0, *values), max(least, *values)
-        points = " ".join(
-            f"{100 * (step - steps[0]) / (steps[-1] - steps[0]):.2f},"
-            f"{100 * (high - value) / (high - low):.2f}"
-            for step, value in zip(steps, values, strict=True)
+    return [
+        growth_chart(
+            title, counter, steps, values, COUNTERS[counter].evidence if counter in COUNTERS else 1
         )
-        top, bottom = (f"{end:,.0f}" if is_count else format_bytes(end) for end in (high, low))
-        blamed = counter == record.counter
-        charts.append(Chart(title, points, top, bottom, steps[0], steps[-1], blamed))
-    return sorted(charts, key=lambda chart: not chart.blamed)
+        for title, counter, values in sorted(curves, key=lambda c: c[1] != record.counter)
+    ]
 
 
 def _flame(stacks: list[Stack]) -> Flame:

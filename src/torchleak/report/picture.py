@@ -1,4 +1,4 @@
-"""A picture of one result: its growth curve, or the allocator's segments."""
+"""`check --plot`: the growth curve or the allocator's segments, by matplotlib for PNG and PDF."""
 
 import io
 
@@ -6,11 +6,10 @@ from matplotlib.figure import Figure
 
 from torchleak.measuring.reading import Result
 from torchleak.records.model import Record
+from torchleak.report.chart import COLOURS, FORMATS, unit_of
 from torchleak.report.finding import heading
 from torchleak.report.segments import segments_figure
 from torchleak.support.text import printable
-from torchleak.support.units import format_bytes
-from torchleak.verdict.judge import BYTE_COUNTERS, COUNTERS
 
 
 def draw(result: Result, file_format: str) -> bytes | None:
@@ -32,12 +31,11 @@ def draw(result: Result, file_format: str) -> bytes | None:
 def _curve_figure(record: Record, title: str) -> Figure:
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.subplots()
-    axes.plot(*zip(*record.curve, strict=True), marker=".")
+    axes.plot(*zip(*record.curve, strict=True), marker=".", color=COLOURS[0])
     axes.set_title(title, parse_math=False, fontsize=10)
     axes.set_xlabel("step")
     what = "freed by gc, in all" if record.verdict == "cycle" else "growth since the first step"
     axes.set_ylabel(f"{record.counter or 'live memory'}: {what}")
-    if record.counter in BYTE_COUNTERS or record.counter not in COUNTERS:
-        axes.yaxis.set_major_formatter(lambda size, _: format_bytes(size))
+    axes.yaxis.set_major_formatter(lambda value, _: FORMATS[unit_of(record.counter)](value))
     axes.grid(alpha=0.3)
     return figure

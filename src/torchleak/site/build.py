@@ -6,7 +6,6 @@ from torchleak.history.load import load_history
 from torchleak.site.asv_pages import write_asv_pages
 from torchleak.site.folder import replacing
 from torchleak.site.pages import write_pages
-from torchleak.site.plots import Gallery
 from torchleak.support.paths import site_dir
 from torchleak.support.progress import log
 
@@ -20,5 +19,5 @@ def publish(results: Path | None = None, site: Path | None = None) -> Path:
         for note in history.notes:
             log.info(note)
         write_asv_pages(history, draft / "asv", results)
-        write_pages(history, draft, Gallery(draft / "plots", site / "plots"))
+        write_pages(history, draft)
     return site / "index.html"

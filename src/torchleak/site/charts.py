@@ -1,15 +1,25 @@
 """Which figures each chart shows."""
 
+import hashlib
 import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from torchleak.history.observation import observe
 from torchleak.history.series import ReleaseSeries
 from torchleak.records.model import Record, Timing
-from torchleak.site.plots import Chart, Line, Unit
+from torchleak.report.chart import Chart, ChartLine, Unit, to_svg, unit_of
 from torchleak.support.estimate import Estimate
 from torchleak.targets.target import Target
-from torchleak.verdict.judge import BYTE_COUNTERS, COUNTERS
+
+
+def save(site: Path, chart: Chart) -> str:
+    """Gives the picture's path within the site."""
+    picture = to_svg(chart).encode()
+    name = f"plots/{hashlib.sha256(picture).hexdigest()[:16]}.svg"
+    (site / "plots").mkdir(exist_ok=True)
+    (site / name).write_bytes(picture)
+    return name
 
 
 def across_releases(variants: Sequence[ReleaseSeries], releases: Sequence[str]) -> Chart | None:
@@ -30,7 +40,9 @@ def across_releases(variants: Sequence[ReleaseSeries], releases: Sequence[str]) 
         return found.size if in_bytes else math.nan
 
     lines = [
-        Line(_label(s), [(n, value(s.records.get(r))) for n, r in enumerate(releases)], _is_case(s))
+        ChartLine(
+            _label(s), [(n, value(s.records.get(r))) for n, r in enumerate(releases)], _is_case(s)
+        )
         for s in variants
     ]
     lines = [line for line in lines if not all(math.isnan(y) for _, y in line.points)]
@@ -39,12 +51,14 @@ def across_releases(variants: Sequence[ReleaseSeries], releases: Sequence[str]) 
     gaps = "A gap is a release without a verdict."
     if stranding:
         caption = f"Bytes that the allocator cannot give back, by release. {gaps}"
-        return Chart(caption, "stranded", "bytes", lines, releases)
+        return Chart(caption, "stranded", "bytes", lines, *_release_axis(releases))
     if counter:
         caption = f"Growth per step in {counter}, by release. {gaps}"
-        return Chart(caption, "count per step", "count", lines, releases)
+        return Chart(caption, "count per step", "count", lines, *_release_axis(releases))
     caption = f"Growth per step by release, on a log scale; 0 is below the detection limit. {gaps}"
-    return Chart(caption, "growth per step", "bytes", lines, releases, logarithmic=True)
+    return Chart(
+        caption, "growth per step", "bytes", lines, *_release_axis(releases), logarithmic=True
+    )
 
 
 def record_to_show(variants: Sequence[ReleaseSeries]) -> tuple[ReleaseSeries, Record] | None:
@@ -62,9 +76,9 @@ def growth_curves(
     for other in case.nearest_without(observe(lead))[:1]:
         shown.append((f"{_label(case)} on {other.release}", other.record, False))
     lines = [
-        Line(f"{label}: {_quantity(record)}", record.curve, is_case)
+        ChartLine(f"{label}: {_quantity(record)}", record.curve, is_case)
         for label, record, is_case in shown
-        if record and record.curve and _curve_is_count(record) == _curve_is_count(lead)
+        if record and record.curve and unit_of(record.counter) == unit_of(lead.counter)
     ]
     if not lines:
         return None
@@ -72,7 +86,7 @@ def growth_curves(
     return Chart(
         caption,
         "stranded" if lead.verdict == "fragmentation" else "since the first step",
-        "count" if _curve_is_count(lead) else "bytes",
+        unit_of(lead.counter),
         lines,
     )
 
@@ -82,7 +96,7 @@ def timing_charts(
 ) -> list[Chart]:
     """`what` names the thing that was timed, such as `a step`. The fault's own figure is first."""
 
-    def lines(read: Callable[[Timing], Estimate | None]) -> list[Line]:
+    def lines(read: Callable[[Timing], Estimate | None]) -> list[ChartLine]:
         known = {(t.variant, t.torch): v for t in timings if (v := read(t)) is not None}
         roles = {name: variant.role for name, variant in target.variants.items()}
         return [
@@ -95,10 +109,10 @@ def timing_charts(
             if any(variant == name for variant, _ in known)
         ]
 
-    def chart(of: str, interval: str, label: str, drawn: list[Line]) -> Chart:
+    def chart(of: str, interval: str, label: str, drawn: list[ChartLine]) -> Chart:
         bars = f" A bar is {interval}." if any(line.intervals for line in drawn) else ""
         unit: Unit = "seconds" if label == "time" else "bytes"
-        return Chart(f"{of}, by release.{bars}", label, unit, drawn, releases)
+        return Chart(f"{of}, by release.{bars}", label, unit, drawn, *_release_axis(releases))
 
     times = lines(lambda t: t.time)
     resident = lines(lambda t: t.resident_peak)
@@ -111,10 +125,10 @@ def timing_charts(
     return sorted((c for c in charts if c.lines), key=lambda c: c.y_label not in figures)
 
 
-def _line(label: str, figures: Sequence[Estimate | None], is_case: bool) -> Line:
+def _line(label: str, figures: Sequence[Estimate | None], is_case: bool) -> ChartLine:
     points = [(n, f.value if f else math.nan) for n, f in enumerate(figures)]
     intervals = [(n, f.low, f.high) for n, f in enumerate(figures) if f and f.has_known_noise]
-    return Line(label, points, is_case, intervals)
+    return ChartLine(label, points, is_case, intervals)
 
 
 def _label(series: ReleaseSeries) -> str:
@@ -126,8 +140,10 @@ def _is_case(series: ReleaseSeries) -> bool:
     return series.role == "case"
 
 
-def _curve_is_count(record: Record) -> bool:
-    return record.counter in COUNTERS and record.counter not in BYTE_COUNTERS
+def _release_axis(releases: Sequence[str]) -> tuple[dict[float, str], str]:
+    """Of many releases, the patches go without a label."""
+    named = (n for n, r in enumerate(releases) if len(releases) <= 16 or r.endswith(".0"))
+    return {n: releases[n] for n in named}, "torch release"
 
 
 def _quantity(record: Record) -> str:

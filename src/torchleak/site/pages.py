@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +18,13 @@ from torchleak.history.machine import Machine
 from torchleak.nullcuda import DEFAULT_CAPACITY
 from torchleak.releases.table import all_releases, release_date, version_key
 from torchleak.report import costs, wording
+from torchleak.report.pages import load_templates
 from torchleak.site import charts, marks, search
 from torchleak.site.asv_pages import asv_link
 from torchleak.site.names import is_web_link, slug
-from torchleak.site.plots import Gallery
 from torchleak.site.reproduce import recipes
 from torchleak.support.masking import Mask
 from torchleak.support.text import printable
-from torchleak.support.units import format_bytes
 from torchleak.targets.catalogue import IMPORT_TORCH
 from torchleak.targets.target import Target
 
@@ -33,7 +32,7 @@ _HERE = Path(__file__).parent
 _NO_RESULTS = Machine("", False, {}, (), ())
 
 
-def write_pages(history: History, site: Path, gallery: Gallery) -> None:
+def write_pages(history: History, site: Path) -> None:
     _write_static(site / "static")
     machines = history.machines or [_NO_RESULTS]
     homes = {machine: f"machines/{slug(machine.name)}/" for machine in machines[1:]}
@@ -50,7 +49,7 @@ def write_pages(history: History, site: Path, gallery: Gallery) -> None:
             root="../" * (homes[machine] + page).count("/"),
             home="../" * page.count("/"),
             columns=columns(machine),
-            picture=gallery.add,
+            picture=partial(charts.save, site),
             **values,
         )
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -78,16 +77,7 @@ def _page_of(target: Target) -> str:
 
 
 def _templates(mask: Mask) -> jinja2.Environment:
-    masked = cache(mask.identifier)
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_HERE / "templates"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        auto_reload=False,
-        finalize=lambda value: masked(value) if type(value) is str else value,
-    )
+    templates = load_templates(cache(mask.identifier), _HERE / "templates")
     templates.globals.update(
         wording=wording,
         search=search,
@@ -106,7 +96,6 @@ def _templates(mask: Mask) -> jinja2.Environment:
         upstream_links=_upstream_links,
     )
     templates.filters.update(
-        bytes=format_bytes,
         python=_highlighted,
         breakable=_breakable,
     )
