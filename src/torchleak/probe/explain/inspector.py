@@ -10,6 +10,7 @@ from typing import NoReturn
 from torchleak.probe.meter import collect
 from torchleak.probe.observers import Observer, Release, Setting
 from torchleak.probe.origin import origin_of
+from torchleak.probe.program import functions, imports, skipped_like_importlib_bootstrap
 from torchleak.probe.sampler import Counter
 from torchleak.protocol.findings import Frame, ReachedStep
 from torchleak.protocol.inspections import Inspect, MayInspect
@@ -17,8 +18,8 @@ from torchleak.protocol.messages import Final, Progress, Stopped
 from torchleak.verdict.trend import WARM_UP_STEPS
 
 _SECONDS_BETWEEN_EVENTS = 0.25
-# The probe's wrappers around the program's functions. What they allocate is the program's.
-_STAND_INS = {"__call__", "backward", "__iter__", "__next__", "__anext__", "counted", "exec_module"}
+# These modules wrap the program's functions, so what is allocated beneath them is the program's.
+_WRAPPERS = {module.__file__ for module in (functions, imports, skipped_like_importlib_bootstrap)}
 _INSPECTORS = {
     "host_trace": "host_trace:HostTracer",
     "device_trace": "device_trace:DeviceTracer",
@@ -39,9 +40,9 @@ def open_inspector(setting: Setting) -> Observer:
 
 def is_probes_own(innermost_first: list[tuple[str, str, int]]) -> bool:
     """Whether the probe made this allocation, by itself or through a library."""
-    for function, file, _ in innermost_first:
-        if origin_of(file) != "library":
-            return origin_of(file) == "probe" and function not in _STAND_INS
+    for _, file, _ in innermost_first:
+        if origin_of(file) != "library" and file not in _WRAPPERS:
+            return origin_of(file) == "probe"
     return False
 
 
