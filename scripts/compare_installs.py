@@ -22,7 +22,7 @@ from unittest.mock import patch
 from uv import find_uv_bin
 
 from torchleak.cli.console import notify, say
-from torchleak.environments.budget import Usage
+from torchleak.environments.budget import DiskUsage
 from torchleak.environments.build import installed_packages
 from torchleak.environments.cache import use_environment
 from torchleak.environments.indexes import index_settings
@@ -83,7 +83,7 @@ def compare_costs(version: str, scratch: Path, rounds: int) -> tuple[Interpreter
     medians = {name: statistics.median(times) for name, times in seconds.items()}
     for name, times in seconds.items():
         each = ", ".join(f"{taken:.1f}" for taken in times)
-        size = Usage([scratch / name]).total / 1e9
+        size = DiskUsage([scratch / name]).total / 1e9
         say(f"{name}: {size:.2f} GB, ready in {medians[name]:.1f} s (median of {each})")
     for other in ("with-gpu-code", "full"):
         say(f"lean takes {medians['lean'] / medians[other]:.2f} of the time of {other}")

@@ -6,6 +6,7 @@ import pytest
 from npm_once import npm_once
 
 from torchleak.cli.console import show_progress_log
+from torchleak.releases import table
 
 __all__ = ["npm_once"]
 
@@ -29,6 +30,11 @@ def real_python(real_release):
 
     with use_environment(real_release) as interpreter:
         yield Path(interpreter.executable)
+
+
+@pytest.fixture
+def on_platform(monkeypatch):
+    return lambda name: monkeypatch.setattr(table, "this_platform", lambda: name)
 
 
 @pytest.fixture(autouse=True)

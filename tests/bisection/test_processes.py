@@ -1,6 +1,8 @@
+import contextlib
 import json
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -8,11 +10,7 @@ import pytest
 from torchleak.cli.main import main
 from torchleak.environments import prefetching
 
-ENDLESS_INSTALL = (
-    "import time, torchleak.environments.prefetching as p; "
-    "p.prefetch = lambda *_: time.sleep(600); "
-    "p.fetch_while_wanted('', '')"
-)
+ENDLESS_INSTALL = "import time; time.sleep(600)"
 
 
 def test_a_new_guess_and_closing_both_end_the_install(monkeypatch):
@@ -27,8 +25,17 @@ def test_a_new_guess_and_closing_both_end_the_install(monkeypatch):
 
 
 def test_an_install_ends_when_its_parent_is_gone():
-    orphan = subprocess.run([sys.executable, "-c", ENDLESS_INSTALL], input=b"", timeout=60)
-    assert orphan.returncode == 1
+    parent = (
+        "import os, psutil, torchleak.environments.prefetching as p; "
+        f"p._ENTRY = {ENDLESS_INSTALL!r}; (held := p.Prefetcher('cpu')).fetch('2.5.0'); "
+        "print(psutil.Process().children()[0].pid, flush=True); os._exit(0)"
+    )
+    pid = int(subprocess.check_output([sys.executable, "-c", parent], timeout=60))
+    deadline = time.monotonic() + 30
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
 
 
 @pytest.mark.real_torch

@@ -21,8 +21,8 @@ LINKED = {
 
 
 @pytest.fixture(autouse=True)
-def _needs_linux_and_a_compiler(request):
-    if request.path.name != "test_segments.py" and (reason := nullcuda.why_unavailable(None)):
+def _needs_linux_and_a_compiler():
+    if reason := nullcuda.why_unavailable(None):
         pytest.skip(reason)
 
 

@@ -8,7 +8,7 @@ from rich.table import Table
 
 from torchleak.cli.console import notify, out, print_json, say
 from torchleak.environments import budget, store
-from torchleak.environments.store import Entry, Manifest
+from torchleak.environments.store import CacheEntry, Manifest
 from torchleak.releases.spec import parse_spec
 from torchleak.support.paths import cache_dir
 from torchleak.support.text import printable
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     limit = budget.budget_bytes()
-    removed: list[Entry] = []
+    removed: list[CacheEntry] = []
     if options.prune is not None:
         removed, busy = budget.prune(None if options.prune == "all" else parse_spec(options.prune))
         for entry in busy:
@@ -67,7 +67,7 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _describe(entry: Entry, manifest: Manifest, size: int) -> dict[str, Any]:
+def _describe(entry: CacheEntry, manifest: Manifest, size: int) -> dict[str, Any]:
     last_used = datetime.fromtimestamp(entry.last_used()).astimezone()
     return {
         "name": entry.name,

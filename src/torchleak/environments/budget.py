@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from torchleak.environments import store
-from torchleak.environments.store import Entry
+from torchleak.environments.store import CacheEntry
 from torchleak.support.errors import UsageError
 
 DEFAULT_GB = 20
@@ -24,7 +24,7 @@ def budget_bytes() -> int:
     raise UsageError(f"TORCHLEAK_CACHE_GB is {text!r}. Set it to a number of GB, such as 20.")
 
 
-class Usage:
+class DiskUsage:
     """Disk space of some folders, a file with several hard links counted once."""
 
     def __init__(self, folders: Iterable[Path]) -> None:
@@ -46,19 +46,16 @@ class Usage:
         self._holders.subtract(self._files.pop(folder, {}).keys())
 
 
-def measure(entries: Iterable[Entry]) -> Usage:
-    return Usage([*(entry.folder for entry in entries), store.downloads_dir()])
+def measure(entries: Iterable[CacheEntry]) -> DiskUsage:
+    return DiskUsage([*(entry.folder for entry in entries), store.downloads_dir()])
 
 
-def shrink_to(budget: int) -> tuple[list[Entry], bool]:
+def shrink_to(budget: int) -> tuple[list[CacheEntry], bool]:
     """Drop what was used least recently. Returns what went, and whether the rest fits.
 
     The environment used last always stays, or a small budget would mean a download per command.
     """
-    built = []
-    for entry in store.entries():
-        if entry.manifest() or not entry.remove_if_unbuilt():
-            built.append(entry)
+    built = [e for e in store.entries() if e.manifest() or not e.remove(only_unbuilt=True)]
     usage = measure(built)
     last_environment = [entry for entry in built if entry.kind == "envs"][-1:]
     removed = []
@@ -72,21 +69,21 @@ def shrink_to(budget: int) -> tuple[list[Entry], bool]:
     return removed, usage.total <= budget
 
 
-def prune(versions: Collection[str] | None) -> tuple[list[Entry], list[Entry]]:
+def prune(versions: Collection[str] | None) -> tuple[list[CacheEntry], list[CacheEntry]]:
     """Remove these releases, or all, and the downloads. Returns what went and what is in use."""
-    removed: list[Entry] = []
-    busy: list[Entry] = []
+    removed: list[CacheEntry] = []
+    busy: list[CacheEntry] = []
     for entry in store.entries():
         manifest = entry.manifest()
         if manifest is None:
-            entry.remove_if_unbuilt()
+            entry.remove(only_unbuilt=True)
         elif versions is None or manifest.torch in versions:
             (removed if entry.remove() else busy).append(entry)
     store.clear_downloads()
     return removed, busy
 
 
-def _clear_downloads_if_over(budget: int, usage: Usage) -> None:
+def _clear_downloads_if_over(budget: int, usage: DiskUsage) -> None:
     if usage.total > budget and store.clear_downloads():
         usage.forget(store.downloads_dir())
 

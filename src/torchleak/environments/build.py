@@ -3,7 +3,6 @@
 import os
 import shutil
 import time
-from dataclasses import replace
 from importlib.metadata import Distribution, distributions
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from torchleak.environments.installer import create_venv, fetching, install
 from torchleak.environments.interpreter import Build, loader_variables
 from torchleak.environments.processes import run_tethered, tethered
 from torchleak.environments.pythons import choose_python
-from torchleak.environments.store import Entry, Manifest, disk_full
+from torchleak.environments.store import CacheEntry, Manifest, disk_full
 from torchleak.releases.table import this_platform
 from torchleak.support.errors import Unavailable
 from torchleak.support.progress import log
@@ -52,12 +51,14 @@ for part in parts.split():
 """
 
 
-def build_environment(entry: Entry, version: str, build: Build, python: str | None) -> Manifest:
+def build_environment(
+    entry: CacheEntry, version: str, build: Build, python: str | None
+) -> Manifest:
     minor, base_python = choose_python(version, python)
     log.info(f"Installing torch {version} ({build}, Python {minor})")
     started = time.monotonic()
     create_venv(entry.folder, base_python)
-    site_packages = _site_packages(entry, minor)
+    site_packages = entry.folder / "lib" / f"python{minor}" / "site-packages"
     _install_torch(entry, version, minor)
     with tethered([entry.python, "-I", "-S", "-c", _COMPILE_AHEAD, site_packages / "torch"]):
         _install_dependencies(entry, site_packages, version, build)
@@ -66,28 +67,6 @@ def build_environment(entry: Entry, version: str, build: Build, python: str | No
         _verify(entry, version, build)
     log.info(f"Installed torch {version} in {time.monotonic() - started:.0f} s")
     return Manifest(version, minor, installed_packages(site_packages), build)
-
-
-def build_with_numpy(entry: Entry, base: Entry, manifest: Manifest, numpy: str) -> Manifest:
-    """A twin of `base` with another numpy. It is made of hard links, so only numpy takes room."""
-    log.info(f"Installing numpy {numpy} for torch {manifest.torch}")
-    shutil.copytree(
-        base.folder,
-        entry.folder,
-        symlinks=True,
-        ignore=shutil.ignore_patterns("torchleak.json", "*.pyc.*"),
-        copy_function=_link_or_copy,
-        dirs_exist_ok=True,
-    )
-    install(
-        f"numpy {numpy} for Python {manifest.python}",
-        entry.python,
-        [f"numpy=={numpy}"],
-        "--only-binary=numpy",
-        advice="Choose another numpy.",
-    )
-    _verify(entry, manifest.torch, manifest.build)
-    return replace(manifest, packages=installed_packages(_site_packages(entry, manifest.python)))
 
 
 def installed_packages(folder: Path) -> dict[str, str]:
@@ -104,9 +83,9 @@ def _make_lean(site_packages: Path, version: str) -> None:
         write_stand_ins(site_packages)
 
 
-def _install_torch(entry: Entry, version: str, minor: str) -> None:
-    # No other environment can share this download, so it is not kept: eviction then frees it, and
-    # a killed install leaves its pieces where the next one clears them.
+def _install_torch(entry: CacheEntry, version: str, minor: str) -> None:
+    # No other environment can share this download, so it goes into the environment's own folder.
+    # What a killed install leaves there is cleared with the rest.
     downloads = entry.folder / "download"
     with fetching(entry.python, [*_USUAL_DEPENDENCIES, *_companions(version)], downloads / "usual"):
         install(
@@ -121,7 +100,9 @@ def _install_torch(entry: Entry, version: str, minor: str) -> None:
     shutil.rmtree(downloads, ignore_errors=True)
 
 
-def _install_dependencies(entry: Entry, site_packages: Path, version: str, build: Build) -> None:
+def _install_dependencies(
+    entry: CacheEntry, site_packages: Path, version: str, build: Build
+) -> None:
     declared = _declared_requirements(site_packages, version)
     needed = [text for text in declared if build == "full" or not is_gpu_dependency(text)]
     install(
@@ -148,7 +129,7 @@ def _declared_requirements(site_packages: Path, version: str) -> list[str]:
     return [text for text in torch.requires or [] if "extra" not in str(Requirement(text).marker)]
 
 
-def _verify(entry: Entry, version: str, build: str) -> None:
+def _verify(entry: CacheEntry, version: str, build: str) -> None:
     result = run_tethered(
         [entry.python, "-I", "-c", _TRAINING_STEP],
         environment={**os.environ, **loader_variables(version)},
@@ -165,14 +146,3 @@ def _verify(entry: Entry, version: str, build: str) -> None:
         else "Choose another release."
     )
     raise Unavailable(f"torch {version} installs, but does not run here ({cause}). {way_out}")
-
-
-def _site_packages(entry: Entry, minor: str) -> Path:
-    return entry.folder / "lib" / f"python{minor}" / "site-packages"
-
-
-def _link_or_copy(source: str, destination: str) -> None:
-    try:
-        os.link(source, destination)
-    except OSError:
-        shutil.copy2(source, destination)

@@ -16,7 +16,7 @@ from pathlib import Path
 from torchleak.environments import budget, companions, store
 from torchleak.environments.gpu_driver import has_nvidia_driver
 from torchleak.environments.interpreter import Build, Interpreter, loader_variables
-from torchleak.environments.store import Entry, Manifest
+from torchleak.environments.store import CacheEntry, Manifest
 from torchleak.releases.spec import parse_version
 from torchleak.releases.table import this_platform, version_key, wheel_pythons
 from torchleak.support.errors import TorchleakError, Unavailable, UsageError
@@ -47,17 +47,13 @@ def use_environment(
         entry = _entry(version, build, python)
         fill = partial(_build_release, entry, version, build, python)
         manifest = held.enter_context(_use(entry, f"torch {version}", fill))
-        if numpy and manifest.packages.get("numpy") != numpy:
-            from torchleak.environments.build import build_with_numpy
-
-            base, entry = entry, Entry("envs", f"{entry.name}-numpy{numpy}")
-            fill = partial(build_with_numpy, entry, base, manifest, numpy)
-            manifest = held.enter_context(_use(entry, f"numpy {numpy}", fill))
+        if numpy and (requirements or manifest.packages.get("numpy") != numpy):
+            requirements = [*requirements, f"numpy=={numpy}"]
         interpreter = Interpreter(entry.python, build, version, loader_variables(version))
         if requirements:
             identity = (manifest.python, build, sorted(manifest.packages.items()))
             interpreter = held.enter_context(
-                _use_overlay(interpreter, requirements, version, identity, numpy)
+                _use_overlay(interpreter, requirements, version, identity)
             )
         yield interpreter
 
@@ -97,7 +93,7 @@ def common_setup(a: str, b: str) -> tuple[str, str] | None:
     python = next((minor for minor in shared if find_python(minor)), None)
     if python is None:
         return None
-    # The older release is the choosier, and the numpy that it already has saves an install.
+    # The older release accepts fewer numpys, and the one that it has saves an install.
     for version in sorted((a, b), key=version_key):
         manifest = _default_manifest(version, "cpu")
         numpy = manifest.packages.get("numpy") if manifest and manifest.python == python else None
@@ -151,11 +147,11 @@ def _python_for(version: str, requirements: Sequence[str]) -> str | None:
     return None
 
 
-def _entry(version: str, build: Build, python: str | None = None) -> Entry:
-    default = Entry("envs", f"{version}-{build}")
+def _entry(version: str, build: Build, python: str | None = None) -> CacheEntry:
+    default = CacheEntry("envs", f"{version}-{build}")
     if python is None:
         return default
-    special = Entry("envs", f"{default.name}-py{python}")
+    special = CacheEntry("envs", f"{default.name}-py{python}")
     if manifest := default.manifest():
         return default if manifest.python == python else special
     from torchleak.environments.pythons import by_preference
@@ -164,7 +160,7 @@ def _entry(version: str, build: Build, python: str | None = None) -> Entry:
     return default if is_first_choice and not special.manifest() else special
 
 
-def _build_release(entry: Entry, version: str, build: Build, python: str | None) -> Manifest:
+def _build_release(entry: CacheEntry, version: str, build: Build, python: str | None) -> Manifest:
     from torchleak.environments.build import build_environment
 
     return build_environment(entry, version, build, python)
@@ -172,11 +168,7 @@ def _build_release(entry: Entry, version: str, build: Build, python: str | None)
 
 @contextmanager
 def _use_overlay(
-    interpreter: Interpreter,
-    requirements: Sequence[str],
-    torch: str | None,
-    identity: object,
-    numpy: str | None = None,
+    interpreter: Interpreter, requirements: Sequence[str], torch: str | None, identity: object
 ) -> Iterator[Interpreter]:
     from torchleak.environments import extras
 
@@ -185,13 +177,10 @@ def _use_overlay(
         yield interpreter
         return
     wheel_times = [Path(text).stat().st_mtime for text in requirements if os.path.isfile(text)]
-    digest = hashlib.sha256(repr((identity, wanted, wheel_times, numpy)).encode()).hexdigest()
-    entry = Entry("overlays", f"extras-{digest[:16]}")
-    with _use(
-        entry,
-        "the extra packages",
-        lambda: extras.build_overlay(entry.folder, interpreter, wanted, numpy),
-    ) as manifest:
+    digest = hashlib.sha256(repr((identity, wanted, wheel_times)).encode()).hexdigest()
+    entry = CacheEntry("overlays", f"extras-{digest[:16]}")
+    fill = partial(extras.build_overlay, entry.folder, interpreter, wanted)
+    with _use(entry, "the extra packages", fill) as manifest:
         environment = dict(interpreter.environment)
         if manifest.shadows:
             # It holds a version that was asked for in place of the interpreter's, never torch.
@@ -207,7 +196,7 @@ def _use_overlay(
 
 
 @contextmanager
-def _use(entry: Entry, what: str, fill: Callable[[], Manifest]) -> Iterator[Manifest]:
+def _use(entry: CacheEntry, what: str, fill: Callable[[], Manifest]) -> Iterator[Manifest]:
     limit = budget.budget_bytes()
     with entry.use(what, fill) as (manifest, is_new):
         if is_new:

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib.metadata import distributions
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -41,7 +42,7 @@ class Package:
 
 
 @dataclass(frozen=True)
-class Contents:
+class InstalledPackages:
     """What an interpreter already has."""
 
     python: str
@@ -49,7 +50,7 @@ class Contents:
     packages: dict[str, Package]
 
 
-def read_contents(interpreter: Interpreter) -> Contents:
+def read_contents(interpreter: Interpreter) -> InstalledPackages:
     isolation = [] if interpreter.build == "external" else ["-I"]
     result = run_tethered([interpreter.executable, *isolation, "-c", _DESCRIBE], timeout=120)
     try:
@@ -61,7 +62,7 @@ def read_contents(interpreter: Interpreter) -> Contents:
         ) from None
     # Reversed, so that the first on sys.path wins.
     packages = {str(canonicalize_name(name)): Package(*rest) for name, *rest in reversed(rows)}
-    return Contents(python, abi, packages)
+    return InstalledPackages(python, abi, packages)
 
 
 def parse_requirements(texts: Sequence[str]) -> list[Requirement]:
@@ -87,7 +88,7 @@ def fit_to_torch(requirements: Sequence[Requirement], torch: str | None) -> list
     return sorted(fitted)
 
 
-def read_torch_contents(interpreter: Interpreter) -> Contents:
+def read_torch_contents(interpreter: Interpreter) -> InstalledPackages:
     contents = read_contents(interpreter)
     if "torch" not in contents.packages:
         raise Unavailable(
@@ -96,9 +97,7 @@ def read_torch_contents(interpreter: Interpreter) -> Contents:
     return contents
 
 
-def build_overlay(
-    folder: Path, interpreter: Interpreter, requirements: Sequence[str], numpy: str | None
-) -> Manifest:
+def build_overlay(folder: Path, interpreter: Interpreter, requirements: Sequence[str]) -> Manifest:
     """Install what the interpreter lacks."""
     from torchleak.environments.build import installed_packages
 
@@ -106,7 +105,7 @@ def build_overlay(
     torch, names = contents.packages["torch"].version, _in_short(requirements)
     log.info(f"Installing {names} beside torch {torch}")
     advice = "Check the names and versions that --with and the script ask for."
-    _install_beside(folder, interpreter, contents, requirements, numpy, advice=advice)
+    _install_beside(folder, interpreter, contents, requirements, advice=advice)
     for marker in folder.glob(f"*.dist-info/{_PLACEHOLDER}"):
         shutil.rmtree(marker.parent)
     added = installed_packages(folder)
@@ -120,20 +119,16 @@ def build_overlay(
 
 
 def resolve(
-    interpreter: Interpreter, preferred: Contents, requirements: Sequence[str]
+    interpreter: Interpreter, preferred: InstalledPackages, requirements: Sequence[str]
 ) -> dict[str, Package]:
     """All that the requirements need: as in `preferred` where they allow it, and torch always."""
-    from importlib.metadata import distributions
-
     wanted = fit_to_torch(parse_requirements(requirements), preferred.packages["torch"].version)
     # In the cache, so that the files are links to uv's own.
     with using_downloads() as downloads:
         downloads.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=downloads) as folder:
             advice = "It may need another torch or Python."
-            _install_beside(
-                Path(folder), interpreter, preferred, wanted, None, "--exact", advice=advice
-            )
+            _install_beside(Path(folder), interpreter, preferred, wanted, "--exact", advice=advice)
             return {
                 canonicalize_name(found.name): Package(
                     found.version,
@@ -147,9 +142,8 @@ def resolve(
 def _install_beside(
     folder: Path,
     interpreter: Interpreter,
-    contents: Contents,
+    contents: InstalledPackages,
     requirements: Sequence[str],
-    numpy: str | None,
     *options: str,
     advice: str,
 ) -> None:
@@ -166,7 +160,7 @@ def _install_beside(
     omitted = [n for n in companions.GPU_LIBRARY_PACKAGES if n not in _names(requirements)]
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         constraints, overrides = Path(scratch, "constraints.txt"), Path(scratch, "overrides.txt")
-        constraints.write_text("\n".join(_constraints(torch, contents.packages, numpy)))
+        constraints.write_text("\n".join(_constraints(torch, contents.packages)))
         overrides.write_text("\n".join(f"{name}; sys_platform == 'none'" for name in omitted))
         install(
             f"{_in_short(requirements)} beside torch {torch} on Python {contents.python}",
@@ -206,16 +200,12 @@ def _may_overlap(one: SpecifierSet, other: SpecifierSet) -> bool:
     return any((one & other).filter(ends))
 
 
-def _constraints(torch: str, packages: Mapping[str, Package], numpy: str | None) -> list[str]:
-    constraints = [
-        f"torch=={torch}",
-        f"numpy=={numpy}" if numpy else companions.numpy_requirement(torch),
+def _constraints(torch: str, packages: Mapping[str, Package]) -> list[str]:
+    matching = [
+        name + (f"=={packages[name].version}" if name in packages else specifier)
+        for name, specifier in companions.domain_libraries(torch).items()
     ]
-    for name, specifier in companions.domain_libraries(torch).items():
-        constraints.append(
-            name + (f"=={packages[name].version}" if name in packages else specifier)
-        )
-    return constraints
+    return [f"torch=={torch}", companions.numpy_requirement(torch), *matching]
 
 
 def _write_placeholder(folder: Path, name: str, package: Package) -> None:

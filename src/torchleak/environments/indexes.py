@@ -2,9 +2,10 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import product
+from itertools import chain, product, starmap
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -26,9 +27,8 @@ def index_settings(neutral_folder: Path) -> tuple[list[str], dict[str, str]]:
     Addresses travel in variables, since they may hold a password and arguments are public.
     """
     arguments: list[str] = []
-    uv_configs = [config for _, config in _uv_configs()]
-    project = uv_configs[0]
-    if not (_names_an_index(project) or _has(project, "find-links")):
+    uv = _uv_places()
+    if not any(_places_in(*_project_config())):
         # The surrounding project's pins and overrides are not meant for our environments.
         arguments += ["--project", str(neutral_folder)]
     pip = pip_settings()
@@ -40,14 +40,14 @@ def index_settings(neutral_folder: Path) -> tuple[list[str], dict[str, str]]:
         "HTTPS_PROXY": os.environ.get("https_proxy") or pip.get("proxy", ""),
         "HTTP_PROXY": os.environ.get("http_proxy") or pip.get("proxy", ""),
     }
-    if not _uv_has_an_index():
+    if uv.keys().isdisjoint(_UV_KEYS):
         extra_indexes = _existing(pip.get("extra-index-url", "").split())
         from_pip["UV_INDEX_URL"] = pip.get("index-url", "")
         from_pip["UV_EXTRA_INDEX_URL"] = " ".join(extra_indexes)
         if extra_indexes:
             # pip looks in every index; uv would stop at the first that has any torch at all.
             from_pip["UV_INDEX_STRATEGY"] = "unsafe-best-match"
-        if not any(_has(config, "find-links") for config in uv_configs):
+        if "find-links" not in uv:
             from_pip["UV_FIND_LINKS"] = ",".join(_existing(pip.get("find-links", "").split()))
         if pip.get("no-index", "").lower() in _TRUE:
             arguments.append("--no-index")
@@ -58,12 +58,9 @@ def index_settings(neutral_folder: Path) -> tuple[list[str], dict[str, str]]:
 
 def pip_variables() -> dict[str, str]:
     """With these, and no others of its own, pip looks where `index_settings` sends uv."""
-    settings = pip_settings()
-    if _uv_has_an_index():
+    settings, places = pip_settings(), _uv_places()
+    if not places.keys().isdisjoint(_UV_KEYS):
         settings = {k: v for k, v in settings.items() if k not in (*_UV_KEYS, "find-links")}
-    places: dict[str, list[str]] = {}
-    for key, place in _uv_places():
-        places.setdefault(key, []).append(place)
     for key, found in places.items():
         settings[key] = found[0] if key in ("index-url", "no-index") else " ".join(found)
     return {
@@ -92,13 +89,19 @@ def pip_settings() -> dict[str, str]:
     return settings
 
 
-def _uv_has_an_index() -> bool:
-    in_a_file = any(_names_an_index(config) for _, config in _uv_configs())
-    return in_a_file or any(map(os.environ.get, _UV_VARIABLES))
+def _uv_places() -> dict[str, list[str]]:
+    """uv's indexes under the names of pip's settings, the one that wins first.
+
+    uv cannot be asked: what `--show-settings` prints has no stable format, and no passwords.
+    """
+    configs = [_project_config(), *((file.parent, _read_toml(file)) for file in _uv_config_files())]
+    places = defaultdict(list)
+    for key, place in chain(_places_in_variables(), *starmap(_places_in, configs)):
+        places[key].append(place)
+    return places
 
 
-def _uv_places() -> Iterator[tuple[str, str]]:
-    """uv's settings under pip's names, the one that wins first."""
+def _places_in_variables() -> Iterator[tuple[str, str]]:
     for variable in _UV_VARIABLES:
         key = "index-url" if variable in ("UV_DEFAULT_INDEX", "UV_INDEX_URL") else "extra-index-url"
         for entry in os.environ.get(variable, "").split():
@@ -106,18 +109,23 @@ def _uv_places() -> Iterator[tuple[str, str]]:
             yield key, _address(place, Path.cwd(), name)
     for place in filter(None, os.environ.get("UV_FIND_LINKS", "").split(",")):
         yield "find-links", _address(place, Path.cwd())
-    for folder, config in _uv_configs():
-        for index in config.get("index", []):
-            if not index.get("explicit"):
-                key = "index-url" if index.get("default") else "extra-index-url"
-                address = _address(index.get("url", ""), folder, index.get("name", ""))
-                yield "find-links" if index.get("format") == "flat" else key, address
-        for section, key in product((config.get("pip", {}), config), (*_UV_KEYS, "find-links")):
-            if (value := section.get(key)) is True:
-                yield key, "1"
-            elif value:
-                listed = value if isinstance(value, list) else [value]
-                yield from ((key, _address(place, folder)) for place in listed)
+
+
+def _places_in(folder: Path, config: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for index in config.get("index", []):
+        if not index.get("explicit"):  # that kind serves only the packages assigned to it
+            key = "index-url" if index.get("default") else "extra-index-url"
+            address = _address(index.get("url", ""), folder, index.get("name", ""))
+            if index.get("format") == "flat":  # an index to uv, but only links to pip
+                yield from (("find-links", address), ("extra-index-url", ""))
+            else:
+                yield key, address
+    for section, key in product((config.get("pip", {}), config), (*_UV_KEYS, "find-links")):
+        if (value := section.get(key)) is True:
+            yield key, "1"
+        elif value:
+            listed = value if isinstance(value, list) else [value]
+            yield from ((key, _address(place, folder)) for place in listed)
 
 
 def _address(place: str, folder: Path, index_name: str = "") -> str:
@@ -127,11 +135,6 @@ def _address(place: str, folder: Path, index_name: str = "") -> str:
     prefix = "UV_INDEX_" + re.sub(r"\W", "_", index_name).upper()
     login = [quote(os.environ.get(f"{prefix}_{part}", ""), "") for part in ("USERNAME", "PASSWORD")]
     return place.replace("://", f"://{':'.join(login)}@", 1) if any(login) else place
-
-
-def _uv_configs() -> list[tuple[Path, dict[str, Any]]]:
-    """Each with its folder, the project's first."""
-    return [_project_config(), *((file.parent, _read_toml(file)) for file in _uv_config_files())]
 
 
 def _uv_config_files() -> Iterator[Path]:
@@ -162,16 +165,6 @@ def _read_toml(file: Path) -> dict[str, Any]:
         return msgspec.toml.decode(file.read_bytes(), type=dict[str, Any])
     except (OSError, msgspec.DecodeError):
         return {}
-
-
-def _names_an_index(config: dict[str, Any]) -> bool:
-    # An explicit index serves only the packages that a project assigns to it.
-    general = [index for index in config.get("index", []) if not index.get("explicit")]
-    return bool(general) or any(_has(config, key) for key in _UV_KEYS)
-
-
-def _has(config: dict[str, Any], key: str) -> bool:
-    return bool(config.get(key) or config.get("pip", {}).get(key))
 
 
 def _existing(locations: list[str]) -> list[str]:

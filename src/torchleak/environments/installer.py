@@ -30,6 +30,7 @@ _NO_NETWORK = re.compile(
 )
 _NO_MATCH = re.compile(r"no solution found", re.I)
 _LONGEST_DETAIL = 500
+UNREACHABLE = "the package index cannot be reached. Check the network and your index settings"
 
 
 def run_uv(
@@ -48,7 +49,7 @@ def run_uv(
 
 
 def create_venv(folder: Path, python: Path) -> None:
-    # Relocatable, so that `torchrun` in a copy with another numpy starts the copy's Python.
+    # Relocatable, so that scripts such as `torchrun` still work in a cache that was moved.
     options = ("--no-config", "--no-project", "--allow-existing", "--relocatable")
     result = run_uv("venv", *options, "-p", python, folder)
     if result.returncode:
@@ -109,10 +110,7 @@ def explain_failure(what: str, output: str, advice: str = "") -> Unavailable:
     detail = re.sub(r"[\s\u00d7\u2500-\u257f\u25b6]+", " ", output[start.end() if start else 0 :])
     detail = re.sub(r"(?<=://)[^/\s@]+@", "", detail).strip()[:_LONGEST_DETAIL].rstrip(".")
     if _NO_NETWORK.search(output):
-        cause = (
-            "the package index cannot be reached. Check the network and your index settings, "
-            "or use a release that `torchleak envs` lists."
-        )
+        cause = f"{UNREACHABLE}, or use a release that `torchleak envs` lists."
     elif _NO_MATCH.search(output):
         cause = f"the package index has no wheel that fits. {advice}"
     else:

@@ -29,7 +29,7 @@ class SectionHeader(NamedTuple):
 
 
 @dataclass
-class Import:
+class LibraryImport:
     """What is wanted from one library."""
 
     symbols: dict[str, str | None] = field(default_factory=dict)
@@ -38,13 +38,13 @@ class Import:
     """For each caller, the folders that the loader will try, in order."""
 
 
-def nvidia_imports(shared_objects: Iterable[Path]) -> dict[str, Import]:
+def nvidia_imports(shared_objects: Iterable[Path]) -> dict[str, LibraryImport]:
     """The imports of `shared_objects` from NVIDIA's libraries, by soname."""
     # Slow to import, and not needed once the libraries are built.
     from elftools.common.exceptions import ELFError
     from elftools.elf.elffile import ELFFile
 
-    imports: dict[str, Import] = {}
+    imports: dict[str, LibraryImport] = {}
     unversioned: set[str] = set()
     for path in shared_objects:
         try:
@@ -76,7 +76,7 @@ def _symbol_prefix(soname: str) -> re.Pattern[str]:
     return re.compile(_SYMBOL_PREFIXES.get(name, f"(?i:{name})"))
 
 
-def _read_imports(elf: Any, origin: Path, imports: dict[str, Import]) -> Iterator[str]:
+def _read_imports(elf: Any, origin: Path, imports: dict[str, LibraryImport]) -> Iterator[str]:
     """Add one file's libraries and versioned symbols to `imports`; yield its other C symbols."""
     sections = _linking_sections(elf)
     tags = list(sections["SHT_DYNAMIC"].iter_tags()) if "SHT_DYNAMIC" in sections else []
@@ -89,7 +89,7 @@ def _read_imports(elf: Any, origin: Path, imports: dict[str, Import]) -> Iterato
         if folder.startswith("$ORIGIN")
     ]
     for soname in needed:
-        imports.setdefault(soname, Import()).search_paths.append(search_path)
+        imports.setdefault(soname, LibraryImport()).search_paths.append(search_path)
     if not tags:
         return
 

@@ -14,7 +14,12 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from torchleak.environments.linkage import Import, library_name, nvidia_imports, shared_objects_in
+from torchleak.environments.linkage import (
+    LibraryImport,
+    library_name,
+    nvidia_imports,
+    shared_objects_in,
+)
 from torchleak.support.errors import Unavailable
 
 # The driver comes with a GPU, never with a wheel, and code looks for it to learn if there is one.
@@ -143,7 +148,7 @@ def _definition(symbol: str, soname: str, cudnn: Sequence[int]) -> str:
     )
 
 
-def _folders_to_fill(soname: str, wanted: Import, site_packages: Path) -> list[Path]:
+def _folders_to_fill(soname: str, wanted: LibraryImport, site_packages: Path) -> list[Path]:
     """Where `soname` must go for each caller that cannot find it yet, outside any real package."""
     nvidia = site_packages / "nvidia"
     chosen: list[Path] = []

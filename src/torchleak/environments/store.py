@@ -7,24 +7,27 @@ The kernel drops a dead process's locks, so `kill -9` leaves none behind.
 
 import errno
 import fcntl
-import json
 import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import msgspec
+
 from torchleak.support.errors import Unavailable
+from torchleak.support.files import write_atomically
 from torchleak.support.paths import cache_dir
 from torchleak.support.progress import log
 
 Kind = Literal["envs", "overlays"]
 
 _KINDS: tuple[Kind, ...] = ("envs", "overlays")
-_MANIFEST = "torchleak.json"
+_MANIFEST, _DOWNLOADS = "torchleak.json", "torchleak-downloads"
+_EXCLUSIVE_IF_FREE = fcntl.LOCK_EX | fcntl.LOCK_NB
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -40,7 +43,7 @@ class Manifest:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     kind: Kind
     name: str
 
@@ -66,7 +69,7 @@ class Entry:
     def in_use(self) -> bool:
         if not _lock_file(f"{self.name}.use").exists():
             return False
-        with _try_lock(f"{self.name}.use") as locked:
+        with _lock(f"{self.name}.use", _EXCLUSIVE_IF_FREE) as locked:
             return not locked
 
     @contextmanager
@@ -88,29 +91,19 @@ class Entry:
             finally:
                 self._touch()
 
-    def remove(self) -> bool:
-        """Delete it, unless it is in use."""
-        with _try_lock(f"{self.name}.use") as locked:
-            if locked:
+    def remove(self, *, only_unbuilt: bool = False) -> bool:
+        """Delete it, unless it is in use. An unbuilt one is what a killed build left."""
+        with _lock(f"{self.name}.use", _EXCLUSIVE_IF_FREE) as locked:
+            if removes := locked and not (only_unbuilt and self.manifest()):
                 self._delete()
-            return locked
-
-    def remove_if_unbuilt(self) -> bool:
-        """Delete what a killed build left."""
-        with _try_lock(f"{self.name}.use") as locked:
-            abandoned = locked and self.manifest() is None
-            if abandoned:
-                self._delete()
-            return abandoned
+            return removes
 
     def _build(self, what: str, build: Callable[[], Manifest]) -> Manifest:
         try:
             self._delete()
             self.folder.mkdir(parents=True)
             manifest = build()
-            draft = self.folder / f"{_MANIFEST}.new"
-            draft.write_text(json.dumps(asdict(manifest)))
-            draft.replace(self.folder / _MANIFEST)
+            write_atomically(self.folder / _MANIFEST, msgspec.json.encode(manifest))
         except BaseException as error:
             self._delete()
             if isinstance(error, OSError):
@@ -129,36 +122,33 @@ class Entry:
             os.utime(self.folder / _MANIFEST, ns=(now, now))
 
 
-def entries() -> list[Entry]:
+def entries() -> list[CacheEntry]:
     """Built or not, least recently used first."""
     found = [
-        Entry(kind, folder.name)
+        CacheEntry(kind, folder.name)
         for kind in _KINDS
         for folder in (cache_dir() / kind).glob("*")
         if _is_ours(folder)
     ]
-    return sorted(found, key=Entry.last_used)
+    return sorted(found, key=CacheEntry.last_used)
 
 
 def downloads_dir() -> Path:
-    """Its lock is older than a folder of ours. A user's own `uv-cache` has none."""
-    usual, other = cache_dir() / "uv-cache", cache_dir() / "torchleak-downloads"
-    is_ours = not os.path.lexists(usual) or _lock_file("downloads").exists()
-    return usual if is_ours and not _lock_file(other.name).exists() else other
+    return cache_dir() / _DOWNLOADS
 
 
 @contextmanager
 def using_downloads() -> Iterator[Path]:
-    with _lock(_downloads_lock(), fcntl.LOCK_SH):
+    with _lock(_DOWNLOADS, fcntl.LOCK_SH):
         yield downloads_dir()
 
 
 def clear_downloads() -> bool:
     """Empty uv's cache, unless an install is reading it. Environments keep their hard links."""
-    with _try_lock(_downloads_lock()) as locked:
+    with _lock(_DOWNLOADS, _EXCLUSIVE_IF_FREE) as locked:
         if locked:
             # Set aside first: uv would trust a half-deleted package.
-            discarded = cache_dir() / "torchleak-downloads.discarded"
+            discarded = cache_dir() / f"{_DOWNLOADS}.discarded"
             shutil.rmtree(discarded, ignore_errors=True)
             with suppress(FileNotFoundError):
                 downloads_dir().rename(discarded)
@@ -189,13 +179,9 @@ def _is_ours(folder: Path) -> bool:
 
 def _read_manifest(folder: Path) -> Manifest | None:
     try:
-        return Manifest(**json.loads((folder / _MANIFEST).read_bytes()))
-    except (OSError, ValueError, TypeError):
+        return msgspec.json.decode((folder / _MANIFEST).read_bytes(), type=Manifest)
+    except (OSError, msgspec.DecodeError):
         return None
-
-
-def _downloads_lock() -> str:
-    return "downloads" if downloads_dir().name == "uv-cache" else downloads_dir().name
 
 
 def _lock_file(name: str) -> Path:
@@ -203,39 +189,21 @@ def _lock_file(name: str) -> Path:
 
 
 @contextmanager
-def _opened_lock(name: str) -> Iterator[int]:
+def _lock(name: str, mode: int, waiting_notice: str | None = None) -> Iterator[bool]:
+    """Gives whether it is held, which is false only with LOCK_NB. filelock has no shared mode."""
     # Lock files are never deleted: two processes could then lock different files of one name.
-    file = _lock_file(name)
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(file, os.O_RDWR | os.O_CREAT, 0o666)
-    except OSError as error:
-        raise _unwritable("into the cache", error) from None
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def _lock(name: str, mode: int, waiting_notice: str | None = None) -> Iterator[None]:
-    with _opened_lock(name) as descriptor:
-        if not _acquire_now(descriptor, mode):
-            if waiting_notice:
-                log.info(waiting_notice)
-            fcntl.flock(descriptor, mode)
-        yield
-
-
-@contextmanager
-def _try_lock(name: str) -> Iterator[bool]:
-    with _opened_lock(name) as descriptor:
-        yield _acquire_now(descriptor, fcntl.LOCK_EX)
-
-
-def _acquire_now(descriptor: int, mode: int) -> bool:
-    try:
-        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+    with ExitStack() as held:
+        try:
+            _lock_file(name).parent.mkdir(parents=True, exist_ok=True)
+            file = held.enter_context(_lock_file(name).open("a+b"))
+        except OSError as error:
+            raise _unwritable("into the cache", error) from None
+        is_held = True
+        try:
+            fcntl.flock(file, mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if is_held := not mode & fcntl.LOCK_NB:
+                if waiting_notice:
+                    log.info(waiting_notice)
+                fcntl.flock(file, mode)
+        yield is_held

@@ -9,6 +9,7 @@ from importlib.resources import files
 from packaging.version import Version
 
 from torchleak.environments.indexes import pip_variables
+from torchleak.environments.installer import UNREACHABLE
 from torchleak.environments.processes import run_tethered
 from torchleak.support.errors import Unavailable
 
@@ -28,7 +29,7 @@ def released_versions(package: str, python: str) -> list[str]:
         listed = sorted(map(Version, json.loads(result.stdout)["versions"]))
         return list(dict.fromkeys(version.public for version in listed))
     if _UNANSWERED.search(result.stdout + result.stderr):
-        cause = "the package index cannot be reached. Check the network and your index settings."
+        cause = f"{UNREACHABLE}."
     elif _NOT_LISTED in result.stderr:
         return []
     else:

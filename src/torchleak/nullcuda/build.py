@@ -14,7 +14,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from torchleak.environments import linkage, standins
-from torchleak.environments.linkage import Import, library_name, nvidia_imports
+from torchleak.environments.linkage import LibraryImport, library_name, nvidia_imports
 from torchleak.support.errors import Unavailable
 from torchleak.support.paths import cache_dir
 
@@ -84,7 +84,7 @@ def _build(folder: Path, callers: Sequence[Path], cuda_version: int, cudnn: Sequ
 
     for soname in {*imports, *_DRIVER_SONAMES}:
         # The loader insists that each version exists, and then accepts our unversioned symbols.
-        versions = filter(None, set(imports.get(soname, Import()).symbols.values()))
+        versions = filter(None, set(imports.get(soname, LibraryImport()).symbols.values()))
         anchors = {f"nullcuda_version_{index}": name for index, name in enumerate(versions)}
         source = "\n".join(f"int {anchor};" for anchor in anchors)
         options = ["-nostdlib", "-Wl,--no-as-needed", str(runtime)]

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torchleak.support.secrets.echoes import Echoes
+from torchleak.support.secrets.echoes import KnownSecrets
 from torchleak.support.secrets.in_python import PythonReader, tokens
 from torchleak.support.secrets.in_text import secrets_in_text, unescaped
-from torchleak.support.secrets.names import Label, Secret, label_of, looks_random, secret_in
+from torchleak.support.secrets.names import Secret, SecretName, label_of, looks_random, secret_in
 
 MASKED = "<masked>"
 
@@ -42,7 +42,7 @@ class Mask:
         source: str = "",
         files: Mapping[Path, str] | None = None,
     ) -> None:
-        self._echoes = Echoes()
+        self._known_secrets = KnownSecrets()
         self._found: dict[str, None] = {}
         for name, value in os.environ.items():
             if not (os.path.isabs(value) and os.path.exists(value)):
@@ -61,14 +61,14 @@ class Mask:
         """Leaves home folders, for text whose paths must still work."""
         found = _in_text(text)
         self._learn(text, found, is_guess=True)
-        return self._without(text, [*found, *self._echoes.find(text)])
+        return self._without(text, [*found, *self._known_secrets.find(text)])
 
     def text(self, text: str) -> str:
         return self.homes(self.secrets(text))
 
     def identifier(self, text: str) -> str:
         """A name, a path or a link. It loses only what cannot be there by chance."""
-        echoes = _merged(self._echoes.find(text))
+        echoes = _merged(self._known_secrets.find(text))
         sure = (echo for echo in echoes if looks_random(text[echo.start : echo.end]))
         return self._without(text, [*_in_text(text), *sure])
 
@@ -79,7 +79,7 @@ class Mask:
     def words(self, words: Sequence[str]) -> list[str]:
         """A command line, with its paths. A value is hidden whole, whatever it holds."""
         return [
-            self._without(word, [*found, *self._echoes.find(word)])
+            self._without(word, [*found, *self._known_secrets.find(word)])
             for word, found in _in_words(words)
         ]
 
@@ -123,7 +123,7 @@ class Mask:
         found = [*PythonReader(source).secrets(), *_in_text_of_code(source)]
         # A password such as `admin` may also be the name of a variable.
         names = {(t.start, t.end) for t in tokens(source) if t.kind == "word" and t.text.isalpha()}
-        echoes = (echo for echo in self._echoes.find(source) if echo[:2] not in names)
+        echoes = (echo for echo in self._known_secrets.find(source) if echo[:2] not in names)
         return self._without(source, [*found, *echoes])
 
     def _learn_code(self, source: str) -> None:
@@ -143,7 +143,7 @@ class Mask:
             for value in (*parts, "".join(parts)):
                 is_word = value.isalpha() and "passw" not in run[0].what.lower()
                 if not (is_guess and len(value) < 12 and (is_word or value.isdigit())):
-                    self._echoes.add(value, run[0].what)
+                    self._known_secrets.add(value, run[0].what)
 
     def _without(self, text: str, secrets: Iterable[Secret]) -> str:
         parts, end = [], 0
@@ -163,12 +163,12 @@ def _merged(secrets: Iterable[Secret]) -> list[Secret]:
     return merged
 
 
-def _variable_label(name: str, value: str) -> Label | None:
+def _variable_label(name: str, value: str) -> SecretName | None:
     """In the environment, a long `..._KEY` is no dictionary's."""
-    return Label(name, True) if name.endswith("_KEY") and len(value) >= 12 else label_of(name)
+    return SecretName(name, True) if name.endswith("_KEY") and len(value) >= 12 else label_of(name)
 
 
-def _in_value(word: str, label: Label | None, start: int = 0) -> list[Secret]:
+def _in_value(word: str, label: SecretName | None, start: int = 0) -> list[Secret]:
     return secret_in(word, start, len(word), label) or _in_text(word)
 
 

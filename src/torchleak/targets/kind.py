@@ -87,7 +87,7 @@ def _is_step_call(node: ast.AST) -> TypeGuard[ast.Call]:
 
 
 def _uses_result(loop: _Loop, *, keeps_only: bool) -> bool:
-    """`kept.append(step())`, `total += loss` or `step().backward()`: more than `step` shows."""
+    """Whether the loop does work that `step` alone would not, such as `kept.append(step())`."""
     results = {"step"}
     for statement in _executed(loop.body):
         if isinstance(statement, ast.Assign) and _is_step_call(statement.value):

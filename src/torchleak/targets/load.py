@@ -11,7 +11,7 @@ from torchleak.support.errors import UsageError
 from torchleak.targets.catalogue import catalogue_paths, catalogued, suggestion
 from torchleak.targets.command import read_command
 from torchleak.targets.kind import runs_as_scenario
-from torchleak.targets.needs import environment, inline_requirements, with_siblings
+from torchleak.targets.needs import environment, inline_requirements
 from torchleak.targets.scenario import read_scenario, workload_version
 from torchleak.targets.source import read_source
 from torchleak.targets.step import checked
@@ -67,7 +67,6 @@ def _read_file(path: Path, step: Step) -> Target:
         target = Target(path.stem, path, "script", source.text, workload_version(whole), step=step)
     return replace(
         target,
-        version=with_siblings(target.version, source.tree, path.parent),
         requirements=tuple(inline_requirements(source.text, path.name)),
         notes=(*source.notes, *target.notes),
     )

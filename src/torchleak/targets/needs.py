@@ -1,27 +1,24 @@
-"""What a file needs besides torch: packages, environment variables and modules beside it."""
+"""What a file needs besides torch: packages and environment variables."""
 
 import ast
-import contextlib
-import hashlib
 import os
 import re
-import sys
 from collections.abc import Iterator
-from pathlib import Path
+
+import msgspec
 
 from torchleak.support.errors import UsageError
-from torchleak.targets.pasted import parse
 from torchleak.targets.scenario import is_main_block
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 # As PEP 723 has it: a block ends at the last `# ///` in its comments, and an unclosed one is none.
 _METADATA = re.compile(r"(?m)^# /// ([a-zA-Z0-9-]+)\n((?:#(?: .*)?\n)*)# ///$")
-# Read only when a process starts: set by a script they do nothing, and set by us they would.
+# These are read only when a process starts. A script's own setting of one has no effect, so
+# setting it beforehand would change the program.
 _START_UP_VARIABLES = ("PYTHON", "LD_", "DYLD_", "GLIBC_", "MALLOC_")
+
+
+class _Metadata(msgspec.Struct):
+    dependencies: list[str] = []
 
 
 def inline_requirements(source: str, name: str) -> list[str]:
@@ -34,12 +31,11 @@ def inline_requirements(source: str, name: str) -> list[str]:
     if len(blocks) > 1:
         raise UsageError(f"{place}: a second `# /// script` block is not allowed; merge them")
     try:
-        found = tomllib.loads(re.sub(r"(?m)^# ?", "", block[2])).get("dependencies", [])
-    except tomllib.TOMLDecodeError as error:
+        return msgspec.toml.decode(re.sub(r"(?m)^# ?", "", block[2]), type=_Metadata).dependencies
+    except msgspec.ValidationError:
+        raise UsageError(f'{place}: write dependencies as a list, such as ["tqdm"]') from None
+    except msgspec.DecodeError as error:
         raise UsageError(f"{place}: the `# /// script` block is not TOML: {error}") from None
-    if not isinstance(found, list) or not all(isinstance(entry, str) for entry in found):
-        raise UsageError(f'{place}: write dependencies as a list, such as ["tqdm"]')
-    return found
 
 
 def environment(tree: ast.Module) -> dict[str, str]:
@@ -78,40 +74,3 @@ def _text(node: ast.expr | None) -> str | None:
     if isinstance(node, ast.Constant) and isinstance(node.value, str) and "\0" not in node.value:
         return node.value
     return None
-
-
-def with_siblings(version: str, tree: ast.Module, folder: Path) -> str:
-    """`version`, changed by every module in `folder` that the file imports, directly or not."""
-    contents: dict[Path, bytes] = {}
-    pending = list(_imported(tree, folder, folder))
-    while pending:
-        path = pending.pop()
-        if path not in contents:
-            # A module that cannot be read or parsed fails in the run, where it is reported.
-            with contextlib.suppress(OSError, SyntaxError, ValueError):
-                contents[path] = path.read_bytes()
-                module = parse(contents[path].decode("utf-8-sig", errors="replace"))
-                pending += _imported(module, folder, path.parent)
-    if not contents:
-        return version
-    digest = hashlib.sha256(version.encode())
-    for path in sorted(contents):
-        digest.update(os.fsencode(path.name) + hashlib.sha256(contents[path]).digest())
-    return digest.hexdigest()[:12]
-
-
-def _imported(tree: ast.Module, root: Path, package: Path) -> Iterator[Path]:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            for alias in node.names:
-                yield from _files(root, alias.name)
-        elif isinstance(node, ast.ImportFrom):
-            base = [root, package, *package.parents][: node.level + 1][-1]
-            for alias in node.names:
-                yield from _files(base, f"{node.module or ''}.{alias.name}")
-
-
-def _files(folder: Path, dotted: str) -> Iterator[Path]:
-    for part in filter(None, dotted.split(".")):
-        yield from filter(os.path.isfile, (folder / f"{part}.py", folder / part / "__init__.py"))
-        folder /= part

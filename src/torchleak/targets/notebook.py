@@ -12,7 +12,6 @@ from torchleak.support.errors import UsageError
 from torchleak.support.files import write_atomically
 from torchleak.support.paths import cache_dir
 from torchleak.targets.pasted import install_notes, parses, repair, with_magics_joined
-from torchleak.targets.text import MOST_CODE, plain_newlines, refuse_above
 
 _CELL_MAGICS_AROUND_PYTHON = ("time", "timeit", "capture", "prun", "memit", "python", "python3")
 _WRITES = re.compile(r"\s*%%(?:write)?file +(?P<append>(?:-a|--append) +)?(?P<path>\S.*)")
@@ -24,16 +23,14 @@ _PLAIN_RUN = re.compile(
 )
 
 
-class Line(NamedTuple):
+class CellLine(NamedTuple):
     text: str
     cell: int
     number: int
     """Within its cell, from 1."""
 
 
-def from_notebook(text: str, path: Path) -> tuple[list[Line], list[str]]:
-    cells = _code_cells(text, path.name)
-    refuse_above(MOST_CODE, sum(map(len, cells)), f"the code in {path.name}")
+def from_notebook(cells: list[str], path: Path) -> tuple[list[CellLine], list[str]]:
     notebook = _Notebook(path, cells)
     lines = [line for number, cell in enumerate(cells, 1) for line in notebook.read(number, cell)]
     notebook.refuse_missing_data("\n".join(line.text for line in lines))
@@ -57,13 +54,13 @@ class _Notebook:
     def __init__(self, path: Path, cells: list[str]) -> None:
         self._path = path
         self._imports = "\n".join(re.findall(r"(?m)^.*import.*", "\n".join(cells)))
-        self._written: dict[PurePath, list[Line]] = {}
+        self._written: dict[PurePath, list[CellLine]] = {}
         self.left_out: list[str] = []
         self.scripts_run: list[PurePath] = []
 
-    def read(self, number: int, cell: str) -> Iterator[Line]:
-        def numbered(text: str) -> list[Line]:
-            return [Line(line, number, n) for n, line in enumerate(text.split("\n"), 1)]
+    def read(self, number: int, cell: str) -> Iterator[CellLine]:
+        def numbered(text: str) -> list[CellLine]:
+            return [CellLine(line, number, n) for n, line in enumerate(text.split("\n"), 1)]
 
         magic = re.match(r"\s*%%(\w+)", cell)
         is_python = not magic or magic[1] in _CELL_MAGICS_AROUND_PYTHON
@@ -92,7 +89,7 @@ class _Notebook:
                     "your folder; run that cell in Jupyter, or save it as that file, and try again"
                 )
 
-    def _write(self, magic: re.Match[str], body: list[Line], cell: int) -> str:
+    def _write(self, magic: re.Match[str], body: list[CellLine], cell: int) -> str:
         """The statement that stands for the cell: it lets later cells import the module."""
         file = PurePath(magic["path"].strip(" '\""))
         if file.is_absolute() or ".." in file.parts:  # such as Colab's /content
@@ -118,8 +115,8 @@ class _Notebook:
             write_atomically(folder / file, text.encode())
         return folder
 
-    def _run(self, line: Line, command: str) -> list[Line]:
-        """The written script that `command` runs, in its place so that its loops can be stepped."""
+    def _run(self, line: CellLine, command: str) -> list[CellLine]:
+        """Puts a written script in place of the `command` that runs it, so its loops are seen."""
         plain = _PLAIN_RUN.fullmatch(command)
         scripts = {file.stem: file for file in self._written if file.suffix == ".py"}
         if (
@@ -144,12 +141,14 @@ class _Notebook:
         return []
 
 
-def _code_cells(text: str, name: str) -> list[str]:
+def code_cells(text: str, name: str) -> list[str]:
     try:
         notebook = json.loads(text)
         cells = notebook["cells"] if "cells" in notebook else notebook["worksheets"][0]["cells"]
         return [
-            plain_newlines("".join(cell.get("source") or cell.get("input", ""))).removesuffix("\n")
+            re.sub(
+                r"\r\n?", "\n", "".join(cell.get("source") or cell.get("input", ""))
+            ).removesuffix("\n")
             for cell in cells
             if cell["cell_type"] == "code"
         ]

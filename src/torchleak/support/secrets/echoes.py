@@ -17,7 +17,7 @@ _PIECE = 12
 _OUR_WORDS = ("leak", "clean", "cycle", "bounded", "error", "torch", "cuda", "step", "masked")
 
 
-class Echoes:
+class KnownSecrets:
     def __init__(self) -> None:
         self._known: set[str] = set()
         self._pieces: dict[str, str] = {}

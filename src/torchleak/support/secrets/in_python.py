@@ -1,4 +1,4 @@
-"""Literals under telling names in Python, and in JSON and TOML, which read much like it.
+"""Literals under secret-like names in Python, and in JSON and TOML, which read much like it.
 
 It follows tokens and brackets, not a syntax tree: reports show single lines, and text that is cut.
 """
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import NamedTuple
 
-from torchleak.support.secrets.names import Label, Secret, label_of, secret_in
+from torchleak.support.secrets.names import Secret, SecretName, label_of, secret_in
 
 # Closing quotes are optional, so that no match fails after a long scan.
 _TOKEN = re.compile(
@@ -65,21 +65,21 @@ class _Scope:
 
     bracket: str = ""
     callee: str = ""
-    inherited: Label | None = None
+    inherited: SecretName | None = None
     """Covers every item."""
-    value: Label | None = None
+    value: SecretName | None = None
     """Covers this item."""
     is_condition: bool = False
-    target: Label | None = None
-    """The telling name that an `=` or a `:` would assign to."""
-    subject: Label | None = None
+    target: SecretName | None = None
+    """The secret-like name that an `=` or a `:` would assign to."""
+    subject: SecretName | None = None
     """A name given as a string, as in `add_argument("--token", default=...)`."""
     items: int = 0
     length: int = 0
     """Of this item so far, in words and strings, with `a.b` as one."""
 
     @property
-    def label(self) -> Label | None:
+    def label(self) -> SecretName | None:
         return None if self.is_condition else self.value
 
 
@@ -87,11 +87,11 @@ class PythonReader:
     def __init__(self, text: str) -> None:
         self._text = text
         self._scopes: list[_Scope] = []
-        self._function: Label | None = None
+        self._function: SecretName | None = None
         self.position = 0
         """How far it has read."""
 
-    def secrets(self, start: int = 0, label: Label | None = None) -> Iterator[Secret]:
+    def secrets(self, start: int = 0, label: SecretName | None = None) -> Iterator[Secret]:
         """With a label, reads only the expression at `start`, which that name is given."""
         self._scopes = [_Scope(value=label)]
         earlier = before = _NOTHING
@@ -197,7 +197,7 @@ def _opened(bracket: str, before: Token, outer: _Scope) -> _Scope:
     if bracket == "[":
         return _Scope("subscript")
     if _TAKES_A_SECRET.fullmatch(before.text):
-        label = _surest(label, Label(before.text, True))
+        label = _surest(label, SecretName(before.text, True))
     elif _TAKES_NO_SECRET.fullmatch(before.text):
         label = label and label.doubted
     elif label and label.is_everyday and "token" in label.name:
@@ -207,7 +207,7 @@ def _opened(bracket: str, before: Token, outer: _Scope) -> _Scope:
     return _Scope(bracket, before.text, label, label)
 
 
-def _named_by(item: Token, scope: _Scope) -> Label | None:
+def _named_by(item: Token, scope: _Scope) -> SecretName | None:
     """For what follows a name in a string: `getenv("TOKEN", ...)` and `["--token", ...]`."""
     label = scope.subject
     if not label or item.kind != "string" or item.text != label.name or scope.length > 1:
@@ -217,7 +217,7 @@ def _named_by(item: Token, scope: _Scope) -> Label | None:
     return _surest(label if is_setting or not is_column else label.doubted, scope.inherited)
 
 
-def _assigned(name: Token, scope: _Scope) -> Label | None:
+def _assigned(name: Token, scope: _Scope) -> SecretName | None:
     if scope.callee in ("", "dict"):
         return _surest(scope.target, scope.value)
     if name.text in _VALUE_KEYWORDS:
@@ -228,5 +228,5 @@ def _assigned(name: Token, scope: _Scope) -> Label | None:
     return _surest(scope.target, scope.inherited and scope.inherited.doubted)
 
 
-def _surest(*labels: Label | None) -> Label | None:
+def _surest(*labels: SecretName | None) -> SecretName | None:
     return max(filter(None, labels), key=lambda label: label.is_sure, default=None)

@@ -7,8 +7,8 @@ from torchleak.support.secrets.in_python import PythonReader
 from torchleak.support.secrets.names import (
     LONGEST_NAME,
     STEMS,
-    Label,
     Secret,
+    SecretName,
     label_of,
     secret_in,
 )
@@ -63,7 +63,7 @@ def unescaped(text: str) -> str:
 def secrets_in_text(text: str) -> Iterator[Secret]:
     for what, pattern in _SHAPES.items():
         for match in re.finditer(pattern, text):
-            yield from secret_in(text, *match.span("value"), Label(what, True))
+            yield from secret_in(text, *match.span("value"), SecretName(what, True))
     for section in _SECTION.finditer(text):
         for setting in _SETTING.finditer(text, *section.span("body")):
             yield from secret_in(text, *setting.span("value"), label_of(section["name"]))
@@ -84,7 +84,7 @@ def secrets_in_text(text: str) -> Iterator[Secret]:
         yield from found
 
 
-def _label(match: re.Match[str]) -> Label | None:
+def _label(match: re.Match[str]) -> SecretName | None:
     label = label_of(match["name"])
     if not label or match["sign"] or match["paired"] or match["tag"] or label.name[:2] == "--":
         return label
@@ -113,7 +113,7 @@ def _indent(match: re.Match[str]) -> int | None:
     return len(line) if match["sign"] and not line.strip(" \t-") else None
 
 
-def _bare_value(match: re.Match[str], label: Label, indent: int | None) -> list[Secret]:
+def _bare_value(match: re.Match[str], label: SecretName, indent: int | None) -> list[Secret]:
     text, start = match.string, match.end()
     if not (word := _WORD.match(text, start, start + _JUDGED)):
         return []
@@ -133,17 +133,17 @@ def _bare_value(match: re.Match[str], label: Label, indent: int | None) -> list[
     if indent is not None and not is_spaced:
         value = re.compile(r"\S*").match(text, start)  # in .env, `&` and `;` end nothing
     end = start + len(value[0].rstrip(",)}" if indent is None else "")) if value else start
-    return secret_in(text, start, end, Label(label.name, True))
+    return secret_in(text, start, end, SecretName(label.name, True))
 
 
-def _bare_list(text: str, start: int, label: Label) -> Iterator[Secret]:
+def _bare_list(text: str, start: int, label: SecretName) -> Iterator[Secret]:
     """YAML's `[one, two]`."""
     if (items := _BARE_LIST.match(text, start)) and label.covers(items[0].replace(" ", "")):
         for item in re.compile(r"[^,]+").finditer(text, start + 1, items.end() - 1):
             yield from secret_in(text, *item.span(), label)
 
 
-def _block(text: str, start: int, indent: int, label: Label) -> tuple[list[Secret], int]:
+def _block(text: str, start: int, indent: int, label: SecretName) -> tuple[list[Secret], int]:
     """The values in YAML's indented block, and its end."""
     found: list[Secret] = []
     while start < len(text) and (line := _BLOCK_LINE.match(text, start)):

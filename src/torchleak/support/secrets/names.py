@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 STEMS = "token|secret|pass|pw|key|auth|cred|cookie|sig|hook|salt|bearer|jwt|_pat"
-"""Every telling name holds one of these."""
+"""Every secret-like name holds one of these."""
 LONGEST_NAME = 100
 
 _STEM = re.compile(STEMS, re.IGNORECASE)
@@ -52,16 +52,16 @@ _MIXED = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[^\s_./]{8,}")
 _SCHEME = re.compile(r"\s*(?:(?:Bearer|Basic|[Tt]oken) +)?")
 
 
-class Label(NamedTuple):
-    """A telling name."""
+class SecretName(NamedTuple):
+    """A secret-like name."""
 
     name: str
     is_sure: bool
     """False for `key` and the like, which name ordinary things too, so the value decides."""
 
     @property
-    def doubted(self) -> "Label":
-        return Label(self.name, False)
+    def doubted(self) -> "SecretName":
+        return SecretName(self.name, False)
 
     @property
     def is_everyday(self) -> bool:
@@ -87,16 +87,18 @@ class Secret(NamedTuple):
     """Its name, or its kind, for the note on what was masked."""
 
 
-def label_of(name: str) -> Label | None:
+def label_of(name: str) -> SecretName | None:
     return _label_of(name) if _NAME.fullmatch(name) and _STEM.search(name) else None
 
 
 @lru_cache(maxsize=4096)
-def _label_of(name: str) -> Label | None:
+def _label_of(name: str) -> SecretName | None:
     words = "_".join(_WORD.findall(name)).lower()
     if _CREDENTIAL.search(words):
-        return Label(name, not (_ABOUT_A_CREDENTIAL.search(words) or _OF_A_MODEL.search(words)))
-    return Label(name, False) if _DOUBTFUL.search(words) else None
+        return SecretName(
+            name, not (_ABOUT_A_CREDENTIAL.search(words) or _OF_A_MODEL.search(words))
+        )
+    return SecretName(name, False) if _DOUBTFUL.search(words) else None
 
 
 def looks_random(value: str) -> bool:
@@ -106,7 +108,7 @@ def looks_random(value: str) -> bool:
     return any(not _WORDLIKE.fullmatch(run) for run in _RUN.findall(value))
 
 
-def secret_in(text: str, start: int, end: int, label: Label | None) -> list[Secret]:
+def secret_in(text: str, start: int, end: int, label: SecretName | None) -> list[Secret]:
     """That stretch, less blanks and a leading `Bearer`, if the label makes a secret of it."""
     if not label or not (scheme := _SCHEME.match(text, start, end)):
         return []

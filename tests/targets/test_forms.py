@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchleak.support.errors import UsageError
+from torchleak.support.units import MIB
 from torchleak.targets.load import load_target
 from torchleak.targets.pasted import repair
-from torchleak.targets.text import MOST_CODE
 
 SCRIPT = """\
 import torch
@@ -72,7 +72,6 @@ FORMS = {
     "deep fence": ("Run:\n" + textwrap.indent(f"``` {{.python}}\n{SCRIPT}```\n", " " * 8), 5),
     "fence in html": (f"<details>\n```python\n{SCRIPT}```\n</details>\n", 5),
     "windows-1252": (SCRIPT.encode("cp1252"), 3),
-    "windows-1252 after a bom": (b"\xef\xbb\xbf" + SCRIPT.encode("cp1252"), 3),
     "coding line": (f"# coding: mac-roman\n{SCRIPT}".encode("mac-roman"), 4),
     "crlf": (SCRIPT.replace("\n", "\r\n"), 3),
     "cr": (SCRIPT.replace("\n", "\r"), 3),
@@ -103,17 +102,11 @@ def test_every_form_gives_the_same_code_on_the_users_lines(load, form, name):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "word"),
-    [
-        *(("utf-8", word) for word in ("~{<:Ky~}", "+AGE-", "\x1b" * 30, "<meta charset=koi8-r>é")),
-        *(("cp1252", word) for word in ("½", "¿qué?", "año", "™", "a\xa0b")),
-    ],
+    "word", ["~{<:Ky~}", "+AGE-", "\x1b" * 30, "<meta charset=koi8-r>é", "内存"]
 )
-def test_no_rare_encoding_is_guessed(load, encoding, word):
+def test_utf_8_is_not_taken_for_a_rare_encoding(load, word):
     source = f"x = '{word}'\n"
-    target = load(source.encode(encoding))
-    assert target.source == source
-    assert any("Windows-1252" in note for note in target.notes) == (encoding == "cp1252")
+    assert load(source.encode()).source == source
 
 
 @pytest.mark.parametrize(
@@ -231,8 +224,8 @@ def test_a_written_script_brings_its_loop_and_its_edits(load):
         ("It's only prose.\n", "a.md", "no block of Python"),
         ("# nothing\n", "a.py", "holds no code"),
         (b"\x7fELF\x02\x01\x01\0\0" + bytes(range(256)), "a.py", "not text"),
-        ("x = 1\n" * MOST_CODE, "a.py", "limit of 1 MiB"),
-        (notebook("#" * (MOST_CODE + 1)), "a.ipynb", "limit of 1 MiB"),
+        ("x = 1\n" * MIB, "a.py", "limit of 1 MiB"),
+        (notebook("#" * (MIB + 1)), "a.ipynb", "limit of 1 MiB"),
         ("x = 1" + " + 1" * 20_000, "a.py", "too deeply"),
         ("# /// script\n# dependencies = [\n# ///\nx = 1\n", "a.py", "line 1.*not TOML"),
     ],

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from torchleak.environments import cache, pythons, standins
-from torchleak.releases import table
 
 PYTHON = "{}.{}".format(*sys.version_info)
 # Just enough of torch and numpy for the training step that proves an install.
@@ -87,11 +86,6 @@ def wheels(no_settings, tmp_path, monkeypatch):
         wheels.add_torch(version, padding=2_000_000)
     yield wheels
     cache._over_budget.clear()
-
-
-@pytest.fixture
-def on_platform(monkeypatch):
-    return lambda name: monkeypatch.setattr(table, "this_platform", lambda: name)
 
 
 @pytest.fixture

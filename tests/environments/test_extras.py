@@ -1,3 +1,4 @@
+import os
 import subprocess
 import zipfile
 
@@ -97,4 +98,5 @@ def test_a_console_script_starts_the_python_of_its_own_environment(wheels):
         scripts = "[console_scripts]\ntorchrun = torch:main\n"
         wheel.writestr("torch-2.8.0.dist-info/entry_points.txt", scripts)
     with use_environment("2.8.0", numpy="1.26.4") as twin:
-        assert subprocess.check_output([twin.executable.with_name("torchrun")]) == b"1.26.4\n"
+        command, variables = [twin.executable.with_name("torchrun")], dict(twin.environment)
+        assert subprocess.check_output(command, env={**os.environ, **variables}) == b"1.26.4\n"

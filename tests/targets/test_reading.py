@@ -36,18 +36,6 @@ if os.name == "nt":
     assert load(f"{source}def step(): pass\n").environment == {"LRU_CACHE_CAPACITY": "1"}
 
 
-@pytest.mark.parametrize("body", [SCRIPT, "def step():\n    pass\n"])
-def test_version_follows_modules_imported_from_beside_the_file(load, tmp_path, body):
-    (tmp_path / "nets").mkdir()
-    (tmp_path / "nets" / "__init__.py").write_text("from . import deep\n")
-    versions = []
-    for deep, unrelated in ((1, 1), (1, 2), (2, 2)):
-        (tmp_path / "nets" / "deep.py").write_text(f"WIDTH = {deep}\n")
-        (tmp_path / "unrelated.py").write_text(f"X = {unrelated}\n")
-        versions.append(load(f"import nets\n{body}").version)
-    assert versions[0] == versions[1] != versions[2]
-
-
 def test_version_of_a_script_covers_its_main_block(load):
     first, second = (load(f"if __name__ == '__main__':\n    f({n})\n").version for n in (1, 2))
     assert first != second
