@@ -19,7 +19,7 @@ from site_world import (
 from torchleak.records.own_results import AsvDescription, AsvRow, OwnResult, keep_own
 from torchleak.releases.table import all_releases
 from torchleak.site.build import publish
-from torchleak.site.server import open_server
+from torchleak.support.server import open_server
 from torchleak.support.units import MIB
 
 RELEASES = [release.version for release in all_releases()][-41:]

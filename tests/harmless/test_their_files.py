@@ -13,10 +13,10 @@ from sweep.tiny_project import install
 from torchleak.cli.main import main
 from torchleak.environments import store
 from torchleak.measuring.output import Output
-from torchleak.site.server import SiteServer
 from torchleak.support import paths
 from torchleak.support.errors import Unavailable
 from torchleak.support.masking import Mask
+from torchleak.support.server import SiteServer
 
 LOSS = '{"step": 1, "loss": 0.5}\n{"step": 2, "lo'
 THEIRS = {

@@ -14,8 +14,8 @@ from site_world import keep_series
 from torchleak.site import charts
 from torchleak.site.folder import replacing
 from torchleak.site.names import slug
-from torchleak.site.server import open_server
 from torchleak.support.errors import UsageError
+from torchleak.support.server import open_server
 
 
 def contents(folder):

@@ -5,14 +5,12 @@ import signal
 import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import cache
-from http.server import ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import asv.commands.preview
 from asv.benchmarks import Benchmarks
 from asv.commands.asv_profiling import Profile
 from asv.commands.check import Check
@@ -46,12 +44,13 @@ from torchleak.records.ownership import ForeignResults
 from torchleak.records.store import Store
 from torchleak.report.sweep import warn_of_unusual_conditions
 from torchleak.support.errors import TorchleakError
+from torchleak.support.server import open_server
 from torchleak.support.text import printable
 from torchleak.sweep.timer import Timer
 from torchleak.targets.catalogue import IMPORT_TORCH
 from torchleak.verdict.judge import Limits
 
-Stock = Callable[[], int | None]
+AsvCommand = Callable[[], int | None]
 """asv's own command, which returns its exit code."""
 
 
@@ -59,7 +58,6 @@ Stock = Callable[[], int | None]
 def install_hooks() -> None:
     for handler in logging.getLogger().handlers:  # asv's own, which torchleak's progress reaches
         handler.addFilter(_as_plain_text)
-    asv.commands.preview.create_httpd = _loopback_server
     Machine.load = staticmethod(_named_machine)
     for command in (Run, Continuous, Find):
         _wrap(command, _measure)
@@ -77,7 +75,7 @@ def _as_plain_text(record: logging.LogRecord) -> bool:
     return True
 
 
-def _wrap(command: Any, around: Callable[[Stock, Any, Namespace], int | None]) -> None:
+def _wrap(command: Any, around: Callable[[AsvCommand, Any, Namespace], int | None]) -> None:
     """Also reports our failures the way that asv does."""
     stock = command.run_from_conf_args
 
@@ -109,17 +107,17 @@ def _in_workspace(conf: Any) -> Iterator[Workspace]:
         yield Workspace(Path(scratch), machines, results)
 
 
-def _read(stock: Stock, conf: Any, arguments: Namespace) -> int | None:
+def _read(stock: AsvCommand, conf: Any, arguments: Namespace) -> int | None:
     with _in_workspace(conf):
         return stock()
 
 
-def _measure(stock: Stock, conf: Any, arguments: Namespace) -> int | None:
+def _measure(stock: AsvCommand, conf: Any, arguments: Namespace) -> int | None:
     if getattr(arguments, "profile", False):
         _refuse_to_profile(stock, conf, arguments)
     arguments.parallel = 1  # there is one environment, and it holds locks
     warn_of_unusual_conditions()
-    results, stock_save = Path(conf.results_dir).absolute(), Results.save
+    results, asv_save = Path(conf.results_dir).absolute(), Results.save
     archive = Archive(arguments.machine, results)
     keeps = not (getattr(arguments, "dry_run", False) or getattr(arguments, "skip_save", False))
 
@@ -130,7 +128,7 @@ def _measure(stock: Stock, conf: Any, arguments: Namespace) -> int | None:
             archive.keep(entry)
 
     def save(measured: Any, folder: str) -> None:
-        stock_save(measured, folder)
+        asv_save(measured, folder)
         if not Request(IMPORT_TORCH).settings():
             workspace.copy_back(results)
 
@@ -153,7 +151,7 @@ def _measure(stock: Stock, conf: Any, arguments: Namespace) -> int | None:
     return status or (2 if Benchmarks._disc_benchmarks.left_some_out and not arguments.bench else 0)
 
 
-def _remove(stock: Stock, conf: Any, arguments: Namespace) -> int | None:
+def _remove(stock: AsvCommand, conf: Any, arguments: Namespace) -> int | None:
     results = Path(conf.results_dir)
     with _in_workspace(conf) as workspace:
         status = stock()
@@ -161,7 +159,7 @@ def _remove(stock: Stock, conf: Any, arguments: Namespace) -> int | None:
     return status
 
 
-def _compare(stock: Stock, conf: Any, arguments: Namespace) -> int | None:
+def _compare(stock: AsvCommand, conf: Any, arguments: Namespace) -> int | None:
     """In a clone the committed history is a second machine, and asv would refuse to choose."""
     names = (arguments.revision1, arguments.revision2)
     wanted = {release_of(get_repo(conf).get_hash_from_name(name)) for name in names}
@@ -182,7 +180,7 @@ def _compare(stock: Stock, conf: Any, arguments: Namespace) -> int | None:
         return stock()
 
 
-def _publish(stock: Stock, conf: Any, arguments: Namespace) -> int | None:
+def _publish(stock: AsvCommand, conf: Any, arguments: Namespace) -> int | None:
     conf.html_dir = arguments.html_dir or conf.html_dir
     html = Path(conf.html_dir)
     refuse_foreign_pages(html)
@@ -191,13 +189,17 @@ def _publish(stock: Stock, conf: Any, arguments: Namespace) -> int | None:
     return status
 
 
-def _preview(stock: Stock, conf: Any, arguments: Namespace) -> int | None:
-    if not Path(arguments.html_dir or conf.html_dir).exists():
+def _preview(stock: AsvCommand, conf: Any, arguments: Namespace) -> int | None:
+    """asv's own server prints a loopback address but listens on every interface."""
+    html = Path(arguments.html_dir or conf.html_dir).absolute()
+    if not html.exists():
         _publish(lambda: Publish.run(conf), conf, arguments)
-    return stock()
+    server = open_server(html, arguments.port or None)
+    with patch("asv.commands.preview.create_httpd", lambda *_, **__: (server, server.url)):
+        return stock()
 
 
-def _refuse_to_profile(stock: Stock, conf: Any, arguments: Namespace) -> None:
+def _refuse_to_profile(stock: AsvCommand, conf: Any, arguments: Namespace) -> None:
     raise UserError(
         "The workloads run in the probe's processes, out of cProfile's reach. "
         "`torchleak explain NAME` shows which line allocates."
@@ -209,12 +211,3 @@ def _named_machine(**options: Any) -> Any:
     machine = Machine()
     machine.machine = machine_name(options.get("machine_name"))
     return machine
-
-
-def _loopback_server(handler: Any, port: int = 0) -> tuple[ThreadingHTTPServer, str]:
-    """asv's own prints a loopback address but listens on every interface."""
-    for candidate in [port] if port else [8080, 0]:
-        with suppress(OSError, OverflowError):
-            server = ThreadingHTTPServer(("127.0.0.1", candidate), handler)
-            return server, f"http://127.0.0.1:{server.server_port}/"
-    raise UserError(f"Cannot listen on port {port}. Choose another with --port.")

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from torchleak.support.estimate import Estimate, scatter
 
 _LONE_NOISE = {"time": 0.2, "leak": 0.5}
-"""The share of a figure that is in doubt while no neighbouring release bears it out. One pair of
-processes can be that unlucky, and a table that doubles just as a run ends counts toward a rate."""
+"""The extra noise, as a share, of a level that only one release has. A bad memory layout can slow
+one process that much, and a hash table that grows just as a run ends can double a small rate."""
 _SCATTERS = 1.5
 """One pair in ten exceeds the scatter by chance, and a history has over a thousand pairs."""
 

@@ -8,7 +8,7 @@ import webbrowser
 from torchleak.cli.console import say
 from torchleak.cli.folders import add_results_option, add_site_option
 from torchleak.site.folder import is_site
-from torchleak.site.server import USUAL_PORT, open_server
+from torchleak.support.server import USUAL_PORT, open_server
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,7 +13,7 @@ from torchleak.records.machine import chosen_name
 from torchleak.releases.spec import parse_spec
 from torchleak.report.sweep import (
     machines_of,
-    outlook,
+    plan_summary,
     progress,
     summary,
     table_lines,
@@ -105,13 +105,15 @@ def run(options: argparse.Namespace) -> int:
     archive = Archive(options.machine, options.results)
     site = None if options.no_publish else options.html
     _refuse_foreign_folders(archive, site)
-    budget = _BRIEF_TIMING_SECONDS if scope.is_first_look else Limits.budget
+    budget = _BRIEF_TIMING_SECONDS if scope.is_bare_run else Limits.budget
     order = SweepOptions(
         scope, default_anchor(releases), options.timing_budget or budget, options.jobs
     )
     execute = _on_slurm if options.executor == "slurm" else _locally
     plans = execute(archive, shard_of(releases, *options.shard), order, options)
-    if plans and all((plan.failure or plan.unfinished) and not _has_any(plan) for plan in plans):
+    if plans and all(
+        (plan.failure or plan.unfinished) and not (plan.reused or plan.measured) for plan in plans
+    ):
         if options.json:
             print_json({**summary(plans, archive.machine), "site": None})
         _fail_if_unfinished(plans)
@@ -119,7 +121,7 @@ def run(options: argparse.Namespace) -> int:
 
     if not options.json:
         show(table_lines(plans, scope.targets, out.width))
-    page = _derive(archive.history.root, site)
+    page = _export_and_publish(archive.history.root, site)
     if options.json:
         print_json({**summary(plans, archive.machine), "site": page and str(page)})
     else:
@@ -132,7 +134,7 @@ def _locally(
     archive: Archive, releases: list[str], order: SweepOptions, options: argparse.Namespace
 ) -> list[Plan]:
     plans = plan_releases(archive, releases, order.scope)
-    notify(outlook(plans, archive.machine))
+    notify(plan_summary(plans, archive.machine))
     warn_of_unusual_conditions()
     sweep(archive, plans, order, lambda step: notify(progress(step)))
     return plans
@@ -153,10 +155,6 @@ def _on_slurm(
     return sweep_on_slurm(machines, releases, order, settings, lambda step: notify(progress(step)))
 
 
-def _has_any(plan: Plan) -> bool:
-    return bool(plan.reused or plan.measured)
-
-
 def _fail_if_unfinished(plans: list[Plan]) -> None:
     if given_up := [plan for plan in plans if plan.unfinished]:
         raise TorchleakError(
@@ -171,7 +169,7 @@ def _say_where(
     say()
     if left_out := [plan.release for plan in plans if plan.failure]:
         say(f"Could not be installed: {', '.join(left_out)}")
-    if _is_first_look(options):
+    if _is_bare_run(options):
         say("These are the five reports, each timed in its first case. --torch SPEC measures all.")
     for machine in machines_of(plans) or [archive.machine]:
         say(f"Results: {archive.history.root / machine}")
@@ -179,13 +177,13 @@ def _say_where(
         say(f"Site: {page.absolute().as_uri()} (`torchleak preview` serves it with asv's graphs)")
 
 
-def _is_first_look(options: argparse.Namespace) -> bool:
+def _is_bare_run(options: argparse.Namespace) -> bool:
     return options.torch is None and not options.scenarios
 
 
 def _read_scope(options: argparse.Namespace) -> Scope:
     targets = choose_targets(options.scenarios)
-    if _is_first_look(options):
+    if _is_bare_run(options):
         # A first run should take minutes, and each leak is followed for up to its whole budget.
         targets = [target for target in targets if target.timed]
     devices = list(dict.fromkeys(options.devices))
@@ -202,7 +200,7 @@ def _read_scope(options: argparse.Namespace) -> Scope:
         # Naming scenarios and asking for timings alone can only mean those scenarios' timings.
         time_all=options.time_all or (options.timings_only and bool(options.scenarios)),
         again=options.again,
-        is_first_look=_is_first_look(options) and not options.time_all,
+        is_bare_run=_is_bare_run(options) and not options.time_all,
     )
 
 
@@ -217,7 +215,7 @@ def _refuse_foreign_folders(archive: Archive, site: Path | None) -> None:
             )
 
 
-def _derive(results: Path, site: Path | None) -> Path | None:
+def _export_and_publish(results: Path, site: Path | None) -> Path | None:
     from torchleak.asv_plugin.export import export_results
 
     export_results(results)

@@ -3,7 +3,6 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -15,14 +14,6 @@ from torchleak.verdict.judge import METHOD
 
 Place = tuple[str, str | None, str, str | None]
 """How a Key begins: scenario, variant, device and release."""
-
-
-@dataclass(frozen=True)
-class TimeScale:
-    """A series' times are ratios to `anchor`, multiplied by the `seconds` that it first took."""
-
-    anchor: str
-    seconds: float
 
 
 def converted(entry: Entry, targets: Mapping[str, Target]) -> Entry:
@@ -66,20 +57,22 @@ def comparable(entries: Iterable[Entry], targets: Mapping[str, Target]) -> list[
     anchored = {timing.scenario for timing in timings if timing.anchor_seconds}
     chosen: list[Timing] = []
     for members in by_series(timings):
-        scale = scale_of(members)
+        scale = first_on_scale(members)
         if members[0].scenario in anchored:
             members = [t for t in members if not t.time or (scale and t.anchor == scale.anchor)]
         chosen += best((_rescaled(timing, scale) for timing in members), Timing).values()
     return chosen
 
 
-def scale_of(series: Iterable[Timing]) -> TimeScale | None:
-    """The anchor that the most releases were timed against; of equals, the latest."""
+def first_on_scale(series: Iterable[Timing]) -> Timing | None:
+    """The timing whose `anchor` and `anchor_seconds` are the scale of the whole series.
+
+    It is the first against the anchor that the most releases have; of equal anchors, the latest.
+    """
     timings = sorted((t for t in series if t.anchor and t.time), key=lambda timing: timing.date)
     releases = Counter(anchor for anchor, _ in {(t.anchor, t.torch) for t in timings})
     anchor = max((t.anchor for t in reversed(timings)), key=releases.__getitem__, default=None)
-    first = next((timing for timing in timings if timing.anchor == anchor), None)
-    return TimeScale(anchor, first.anchor_seconds) if anchor and first else None
+    return next((timing for timing in timings if timing.anchor == anchor), None)
 
 
 def cost_timeline(series: Iterable[Timing], metric: Metric) -> dict[str, Observation]:
@@ -99,9 +92,9 @@ def by_series(timings: Iterable[Timing]) -> Iterable[list[Timing]]:
     return series.values()
 
 
-def _rescaled(timing: Timing, scale: TimeScale | None) -> Timing:
+def _rescaled(timing: Timing, scale: Timing | None) -> Timing:
     """Shards that were merged each began a scale of their own."""
-    if not scale or not timing.time or timing.anchor_seconds == scale.seconds:
+    if not scale or not timing.time or timing.anchor_seconds == scale.anchor_seconds:
         return timing
-    time = timing.time.scaled(scale.seconds / timing.anchor_seconds)
-    return replace(timing, **Timing.fields_of(time), anchor_seconds=scale.seconds)
+    time = timing.time.scaled(scale.anchor_seconds / timing.anchor_seconds)
+    return replace(timing, **Timing.fields_of(time), anchor_seconds=scale.anchor_seconds)

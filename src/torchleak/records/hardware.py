@@ -31,11 +31,6 @@ def read_description(folder: Path) -> dict[str, Any] | None:
     return dict(fields) if is_sound else None
 
 
-def encode_description(machine: str, **fields: Any) -> bytes:
-    text = json.dumps({**fields, "machine": machine, "version": 1}, indent=1, sort_keys=True)
-    return f"{text}\n".encode()
-
-
 def write_description(folder: Path, fields: dict[str, Any]) -> None:
     """In a machine's folder. A user's own file of this name stays."""
     path = folder / MACHINE_FILE
@@ -44,7 +39,8 @@ def write_description(folder: Path, fields: dict[str, Any]) -> None:
             log.info(f"{path} does not describe this machine to asv. It is left as it is.")
             return
         set_aside(path)
-    write_atomically(path, encode_description(**{**fields, "machine": folder.name}))
+    text = json.dumps({**fields, "machine": folder.name, "version": 1}, indent=1, sort_keys=True)
+    write_atomically(path, f"{text}\n".encode())
 
 
 def describe_this_machine(store: Store, machine: str) -> None:
@@ -78,6 +74,6 @@ def this_hardware() -> dict[str, Any]:
 
 
 def kind_of(hardware: Mapping[str, Any]) -> str:
-    """Equal for computers whose timings compare. Not by `ram`, which varies among like ones."""
+    """Equal for computers whose timings compare. `ram` is left out: it varies even among those."""
     traits = [hardware.get(name) for name in ("os", "arch", "cpu", "num_cpu", "gpu")]
     return hashlib.sha256(ascii(traits).encode()).hexdigest()[:6]

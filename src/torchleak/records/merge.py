@@ -34,8 +34,10 @@ def merge_machine(source: Store, machine: str, target: Store, name: str) -> int:
     theirs, ours = source.root / machine, target.root / name
     with target.lock(name):
         target.repair(name)
-        _merge_description(theirs, ours)
-        source.load(machine)  # names what is damaged
+        description = read_description(theirs) or {}
+        if len(description) > len(read_description(ours) or {}):
+            write_description(ours, description)
+        source.load(machine)  # logs the damaged lines
         files = [f"{release}.jsonl" for release in source.releases(machine)]
         return sum(_merge_file(theirs / file, ours / file) for file in files)
 
@@ -71,16 +73,6 @@ def _merge_own_results(source: Path, into: Path) -> int:
 
 
 def _lines(path: Path) -> dict[tuple[str, str], bytes]:
-    _, sound, _ = read_records(path)
-    return dict(map(_keyed, sound))
-
-
-def _keyed(line: bytes) -> tuple[tuple[str, str], bytes]:
-    fields = json.loads(line)
-    return (str(fields.get("date")), json.dumps(fields, sort_keys=True)), line
-
-
-def _merge_description(source: Path, target: Path) -> None:
-    theirs, ours = read_description(source), read_description(target)
-    if theirs and len(theirs) > len(ours or {}):
-        write_description(target, theirs)
+    """By date and content, whatever the order of the fields."""
+    parsed = ((json.loads(line), line) for line in read_records(path)[1])
+    return {(str(f.get("date")), json.dumps(f, sort_keys=True)): line for f, line in parsed}

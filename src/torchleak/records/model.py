@@ -54,16 +54,7 @@ class Entry(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=True, tag_f
 
     @property
     def key(self) -> Key:
-        return Key(
-            self.scenario,
-            self.variant,
-            self.device,
-            self.torch,
-            self.workload,
-            self.method,
-            self.settings,
-            self.size,
-        )
+        return Key._make(getattr(self, name) for name in Key._fields)
 
     @property
     def has_value(self) -> bool:

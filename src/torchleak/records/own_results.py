@@ -1,7 +1,8 @@
 """What a user's own asv benchmarks gave: `_own/<machine>/<release>.jsonl`, a line for each."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -62,32 +63,29 @@ def own_results(results: Path) -> Iterator[tuple[str, str, list[OwnResult]]]:
 
 def keep_own(results: Path, machine: str, release: str, offered: Iterable[OwnResult]) -> int:
     """How many of them were newer than what was kept."""
-    newer = []
-
-    def update(kept: dict[str, OwnResult]) -> None:
+    newer = 0
+    with _editing(results, machine, release) as kept:
         for result in offered:
             rival = kept.get(result.benchmark.name)
             if rival is None or result.row.started_at > rival.row.started_at:
                 kept[result.benchmark.name] = result
-                newer.append(result)
-
-    _rewrite(results, machine, release, update)
-    return len(newer)
+                newer += 1
+    return newer
 
 
 def drop_own(results: Path, machine: str, release: str, name: str) -> None:
-    _rewrite(results, machine, release, lambda kept: kept.pop(name, None))
+    with _editing(results, machine, release) as kept:
+        kept.pop(name, None)
 
 
-def _rewrite(
-    results: Path, machine: str, release: str, change: Callable[[dict[str, OwnResult]], object]
-) -> None:
+@contextmanager
+def _editing(results: Path, machine: str, release: str) -> Iterator[dict[str, OwnResult]]:
     refuse_foreign(results)
     path = results / _FOLDER / machine / f"{release}.jsonl"
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(LOCK_FILE)):
         kept, unreadable = _read(path)
-        change(kept)
+        yield kept
         # Not msgspec's encoder, which would turn NaN into null: a skip into a failure.
         lines = [json.dumps(msgspec.to_builtins(kept[name])).encode() for name in sorted(kept)]
         write_atomically(path, b"".join(line + b"\n" for line in (*lines, *unreadable)))

@@ -38,7 +38,7 @@ def record_files(folder: Path, release: str | None = None) -> list[Path]:
 
 
 def is_machine(folder: Path) -> bool:
-    """It holds a record, or else only what lies around records, as after a run stopped early."""
+    """It holds a record, or only our lock and derived files, as after a run stopped early."""
     names = [path.name for path in _children(folder)]
     return any(map(_holds_records, _named_for_releases(folder))) or (
         any(map(_ONLY_OURS.fullmatch, names)) and all(map(_USUAL.fullmatch, names))
@@ -50,7 +50,7 @@ def lists_our_benchmarks(root: Path) -> bool:
 
 
 def is_whole_json(content: bytes) -> bool:
-    """Under one of our names and among our records, what is not whole is our file, damaged."""
+    """A file with one of our names that is not valid JSON is taken to be ours, and damaged."""
     return _decodes(content, msgspec.Raw)
 
 

@@ -19,7 +19,7 @@ from torchleak.records.ownership import (
 from torchleak.records.privacy import anonymous
 from torchleak.support.files import write_atomically
 from torchleak.support.masking import Mask
-from torchleak.support.progress import log
+from torchleak.support.progress import OnceLog, log
 
 _DECODER = msgspec.json.Decoder(Record | Timing)
 
@@ -36,7 +36,7 @@ class Store:
         """With `shares_root`, machines may be added among somebody else's folders."""
         self.root = root
         self._shares_root = shares_root
-        self._named: set[Path] = set()
+        self._log = OnceLog()
 
     def machines(self) -> list[str]:
         return sorted(folder.name for folder in self.root.glob("*") if record_files(folder))
@@ -78,22 +78,15 @@ class Store:
             by_release.setdefault(release, []).append(msgspec.json.encode(anonymous(entry, mask)))
         with self.lock(machine):
             for release, lines in by_release.items():
-                _append_lines(self._path(machine, release), lines)
-
-    def _path(self, machine: str, release: str) -> Path:
-        return self.root / machine / f"{release}.jsonl"
+                _append_lines(self.root / machine / f"{release}.jsonl", lines)
 
     def _load(self, path: Path) -> list[Entry]:
         entries, sound, damaged = read_records(path)
-        if path not in self._named:
-            if damaged:
-                self._named.add(path)
-                log.info(f"{path}: skipped {len(damaged)} unreadable line(s); the rest was loaded.")
-            if len(sound) > len(entries):
-                self._named.add(path)
-                log.info(
-                    f"{path}: some records are of a newer format; upgrade torchleak to use them."
-                )
+        if count := len(damaged):
+            self._log.say(f"{path}: skipped {count} unreadable line(s); the rest was loaded.")
+        if len(sound) > len(entries):
+            advice = "upgrade torchleak to use them"
+            self._log.say(f"{path}: some records are of a newer format; {advice}.")
         return entries
 
 

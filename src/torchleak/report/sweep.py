@@ -25,7 +25,7 @@ _REASONS_SHOWN = 12
 _GridRow = tuple[str, list[Text]]
 
 
-def outlook(plans: Sequence[Plan], machine: str) -> str:
+def plan_summary(plans: Sequence[Plan], machine: str) -> str:
     waiting = sum(len(plan.to_judge) + len(plan.to_time) for plan in plans)
     reused = sum(plan.reused for plan in plans)
     stored = f"; {reused:,} already stored (--again repeats them)" if reused else ""
@@ -81,7 +81,7 @@ def table_lines(plans: Sequence[Plan], targets: Sequence[Target], width: int) ->
 
 def machines_of(plans: Sequence[Plan]) -> list[str]:
     """Several only on a cluster, where the nodes are unlike."""
-    return list(dict.fromkeys(plan.machine for plan in plans if plan.records or plan.timings))
+    return list(dict.fromkeys(plan.machine for plan in plans if plan.entries))
 
 
 def summary(plans: Sequence[Plan], machine: str) -> dict[str, Any]:

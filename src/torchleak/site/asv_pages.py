@@ -30,7 +30,6 @@ _BENCHMARKS = {
     "stranded": ("track_stranded_bytes",),
     "time": ("time_step", "time_import"),
     "peak": ("track_peak_work_bytes", "peakmem_steps", "peakmem_import"),
-    "resident": ("peakmem_steps", "peakmem_import"),
 }
 """For each figure the benchmarks that can show it, the best first."""
 
@@ -46,7 +45,7 @@ def asv_link(
     device: str | None = None,
     variant: str | None = None,
 ) -> str | None:
-    """From the site's root to asv's graph of `leak`, `stranded`, `time`, `peak` or `resident`.
+    """From the site's root to asv's graph of `leak`, `stranded`, `time` or `peak`.
 
     None where that graph would be empty. Without a device or a variant, the page chooses.
     """

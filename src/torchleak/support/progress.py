@@ -4,3 +4,12 @@ import logging
 
 log = logging.getLogger("torchleak")
 log.setLevel(logging.INFO)
+
+
+class OnceLog(set[str]):
+    """Logs each message the first time that it is given."""
+
+    def say(self, message: str, level: int = logging.INFO) -> None:
+        if message not in self:
+            self.add(message)
+            log.log(level, message)

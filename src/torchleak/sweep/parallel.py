@@ -25,7 +25,7 @@ _ONE_AT_A_TIME = ("cuda", "mps")
 
 @dataclass(frozen=True)
 class _RequestWithSharedCap(Request):
-    """With its share of the default cap. That is no other setting: what exceeds it is not kept."""
+    """The smaller cap is not stored as a setting: a run that exceeds it is repeated alone."""
 
     jobs: int = 1
 

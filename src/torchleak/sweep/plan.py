@@ -29,16 +29,13 @@ class Scope:
     timings: bool = True
     time_all: bool = False
     again: bool = False
-    is_first_look: bool = False
+    is_bare_run: bool = False
     """Only each scenario's first case is timed, and briefly."""
     taken: frozenset[tuple[Key, str]] = frozenset()
     """The key and date of what this sweep took in an earlier attempt. `again` spares those."""
 
     def has_taken(self, entry: Entry) -> bool:
         return (entry.key, entry.date) in self.taken
-
-    def may_reuse(self, entry: Entry) -> bool:
-        return not self.again or self.has_taken(entry)
 
 
 @dataclass(frozen=True)
@@ -62,14 +59,13 @@ class SweepProgress:
 
 @dataclass
 class Plan:
-    """One release's share. Results move from the `to_` lists to the other two as they come."""
+    """One release's share. Results move from the `to_` lists to `entries` as they come."""
 
     release: str
     machine: str
     to_judge: list[Request] = field(default_factory=list)
     to_time: list[Request] = field(default_factory=list)
-    records: list[Record] = field(default_factory=list)
-    timings: list[Timing] = field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)
     known_failures: set[tuple[type, Key, str]] = field(default_factory=set)
     reused: int = 0
     measured: int = 0
@@ -85,18 +81,29 @@ class Plan:
         wanted = {request.device for request in (*self.to_judge, *self.to_time)}
         return [device for device in DEVICES if device in wanted]
 
-    def step(self, entry: Entry) -> SweepProgress:
+    @property
+    def records(self) -> list[Record]:
+        return [entry for entry in self.entries if isinstance(entry, Record)]
+
+    @property
+    def timings(self) -> list[Timing]:
+        return [entry for entry in self.entries if isinstance(entry, Timing)]
+
+    def add(self, entry: Entry) -> SweepProgress:
+        self.entries.append(entry)
+        self.measured += 1
         total = self.measured_earlier + len(self.to_judge) + len(self.to_time)
         return SweepProgress(self.release, self.measured, total, entry)
 
     def reuse(self, entry: Entry, scope: Scope) -> None:
+        self.entries.append(entry)
         if scope.has_taken(entry):
             self.measured += 1
             self.measured_earlier += 1
         else:
             self.reused += 1
 
-    def is_news(self, entry: Entry) -> bool:
+    def should_store(self, entry: Entry) -> bool:
         """A failure is tried again on every run, but stored once."""
         return _signature(entry) not in self.known_failures
 
@@ -112,7 +119,7 @@ def default_anchor(releases: Sequence[str]) -> str:
 
 
 def shard_of(releases: Sequence[str], index: int, count: int) -> list[str]:
-    """Dealt like cards, from 1, so that every shard gets old releases and new."""
+    """Every `count`th release, counting from 1, so that every shard gets old releases and new."""
     return list(releases[index - 1 :: count])
 
 
@@ -138,12 +145,12 @@ def plan_releases(
     host_for: Callable[[str], HostFacts] = this_host,
 ) -> list[Plan]:
     """Installs nothing."""
-    timings = standing_timings(archive, scope)
+    timings = timings_on_scale(archive, scope)
     return [_plan_release(archive, r, scope, host_for(r), timings) for r in releases]
 
 
-def standing_timings(archive: Archive, scope: Scope) -> dict[Place, Timing]:
-    """Those that are on their series' scale."""
+def timings_on_scale(archive: Archive, scope: Scope) -> dict[Place, Timing]:
+    """The stored timings that are on their series' scale."""
     stored = archive.history.load(archive.machine) if scope.timings else []
     timings = comparable(stored, {target.name: target for target in scope.targets})
     return {timing.key[:4]: timing for timing in timings}
@@ -153,7 +160,8 @@ def _plan_release(
     archive: Archive, release: str, scope: Scope, host: HostFacts, timings: Mapping[Place, Timing]
 ) -> Plan:
     def counts(entry: Entry) -> bool:
-        return scope.may_reuse(entry) and is_of_this_system(entry, host.system)
+        may_reuse = not scope.again or scope.has_taken(entry)
+        return may_reuse and is_of_this_system(entry, host.system)
 
     plan = Plan(release, archive.machine)
     stored = list(filter(counts, archive.resumable(release)))
@@ -165,21 +173,19 @@ def _plan_release(
         judged = scope.verdicts and target is not IMPORT_TORCH
         timed = scope.timings and request.device != "nullcuda"
         timed &= target.is_timed_by_default or scope.time_all
-        timed &= not scope.is_first_look or request.variant == target.default_variant
+        timed &= not scope.is_bare_run or request.variant == target.default_variant
         if reason := absent[request.device]:
             if judged and scope.devices:
-                plan.records.append(unsupported(request, release, reason).record)
+                plan.entries.append(unsupported(request, release, reason).record)
             continue
         if judged:
             if key in records and records[key].is_settled:
-                plan.records.append(records[key])
                 plan.reuse(records[key], scope)
             else:
                 plan.to_judge.append(request)
         if timed:
             timing = None if key.settings else timings.get(key[:4])
             if timing and timing.is_settled and counts(timing):
-                plan.timings.append(timing)
                 plan.reuse(timing, scope)
             else:
                 plan.to_time.append(request)

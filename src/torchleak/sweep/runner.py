@@ -1,8 +1,9 @@
 """Works through the plans: install, verdicts while the next release downloads, then timings."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from torchleak.environments.cache import installed_versions, use_environment
 from torchleak.environments.prefetching import Prefetcher
@@ -35,35 +36,28 @@ def sweep(
     archive: Archive, plans: Sequence[Plan], order: SweepOptions, progress: OnProgress
 ) -> None:
     """Fills in the plans. Every entry is on disk before the next is reported."""
-    with Timer(archive, order.anchor, order.timing_budget) as timer:
-        _work_through(archive, plans, order.jobs or default_jobs(), timer, progress)
-
-
-def _work_through(
-    archive: Archive, plans: Sequence[Plan], jobs: int, timer: Timer, progress: OnProgress
-) -> None:
     unfinished = [plan for plan in plans if plan.devices_needed]
+    with Timer(archive, order.anchor, order.timing_budget) as timer:
+        for plan, following in zip_longest(unfinished, unfinished[1:]):
+            with closing(_measure(plan, following, order, archive, timer)) as entries:
+                for entry in entries:
+                    if plan.should_store(entry):
+                        archive.keep(entry)
+                    progress(plan.add(entry))
 
-    def keep(plan: Plan, entry: Entry) -> None:
-        if plan.is_news(entry):
-            archive.keep(entry)
-        plan.measured += 1
-        progress(plan.step(entry))
 
-    for plan, following in zip(unfinished, [*unfinished[1:], None], strict=False):
-        with ExitStack() as held:
-            if not _install(plan, held):
-                continue
-            describe_this_machine(archive.history, archive.machine)
-            with (
-                _prefetching(following if plan.to_judge else None),
-                closing(judge_all(plan.release, plan.to_judge, jobs)) as records,
-            ):
-                for record in records:
-                    plan.records.append(record)
-                    keep(plan, record)
-            if plan.to_time:
-                _take_timings(plan, timer, keep)
+def _measure(
+    plan: Plan, following: Plan | None, order: SweepOptions, archive: Archive, timer: Timer
+) -> Generator[Entry, None, None]:
+    with ExitStack() as held:
+        if not _install(plan, held):
+            return
+        describe_this_machine(archive.history, archive.machine)
+        with _prefetching(following if plan.to_judge else None):
+            yield from judge_all(plan.release, plan.to_judge, order.jobs or default_jobs())
+        if plan.to_time:
+            with Measurer(plan.release) as measurer:
+                yield from (timer.timing(measurer, request) for request in plan.to_time)
 
 
 def _install(plan: Plan, held: ExitStack) -> bool:
@@ -83,19 +77,12 @@ def _install(plan: Plan, held: ExitStack) -> bool:
             missing[device] = str(error)
     for request in plan.to_judge:
         if reason := missing.get(request.device):
-            plan.records.append(unsupported(request, plan.release, reason).record)
+            plan.entries.append(unsupported(request, plan.release, reason).record)
     plan.to_judge = [request for request in plan.to_judge if request.device not in missing]
     plan.to_time = [request for request in plan.to_time if request.device not in missing]
     if len(missing) == len(devices):
         plan.failure = missing[devices[0]]
     return plan.failure is None
-
-
-def _take_timings(plan: Plan, timer: Timer, keep: Callable[[Plan, Entry], None]) -> None:
-    with Measurer(plan.release) as measurer:
-        for request in plan.to_time:
-            plan.timings.append(timer.timing(measurer, request))
-            keep(plan, plan.timings[-1])
 
 
 @contextmanager

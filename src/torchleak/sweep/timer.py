@@ -1,10 +1,12 @@
 """Times each release in turns with one anchor, so that times taken days apart still compare."""
 
 import dataclasses
-from contextlib import AbstractContextManager, ExitStack
+import logging
+from contextlib import ExitStack
+from functools import cache, cached_property
 from typing import Any
 
-from torchleak.history.entries import TimeScale, comparable, scale_of
+from torchleak.history.entries import comparable, first_on_scale
 from torchleak.measuring.archive import Archive
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.peaks import measure_peaks
@@ -12,25 +14,23 @@ from torchleak.measuring.request import Request
 from torchleak.measuring.turns import time_in_turns, why_untimed
 from torchleak.records.model import TIMING_METHOD, Key, Timing
 from torchleak.support.estimate import Estimate, Unmeasured
-from torchleak.support.progress import log
+from torchleak.support.progress import OnceLog
 from torchleak.targets.catalogue import IMPORT_TORCH
 from torchleak.verdict.judge import Limits
 
 
-class Timer(AbstractContextManager["Timer"]):
+class Timer(ExitStack):
+    """Keeps each anchor's processes until it is closed."""
+
     def __init__(
         self, archive: Archive, anchor: str | None = None, budget: float = Limits.budget
     ) -> None:
         """`anchor` is for a series that has none yet; None leaves that to its first release."""
+        super().__init__()
         self._archive, self._anchor, self._limits = archive, anchor, Limits(budget=budget)
-        self._timings: list[Timing] | None = None
-        self._anchors: dict[str, Measurer] = {}
+        self._open_anchor = cache(lambda release: self.enter_context(Measurer(release)))
         self._units: dict[Key, Estimate] = {}
-        self._warned_of: set[str] = set()
-        self._held = ExitStack()
-
-    def __exit__(self, *error: object) -> None:
-        self._held.close()
+        self._log = OnceLog()
 
     def timing(self, measurer: Measurer, request: Request) -> Timing:
         """Raises only UsageError: whatever else goes wrong is the timing's reason."""
@@ -38,33 +38,36 @@ class Timer(AbstractContextManager["Timer"]):
         time = peaks if isinstance(peaks, Unmeasured) else self._time(measurer, request)
         size = request.target.timed_size(request.device)
         fields = {**measurer.describe(request), "method": TIMING_METHOD, "size": size}
-        for failure in (peaks, time):
-            if isinstance(failure, Unmeasured):
-                return Timing(**fields, reason=failure.reason, lack=failure.lack)
-        assert not isinstance(peaks, Unmeasured) and not isinstance(time, Unmeasured)
+        if isinstance(time, Unmeasured):
+            return Timing(**fields, reason=time.reason, lack=time.lack)
+        assert not isinstance(peaks, Unmeasured)
         if request.target is not IMPORT_TORCH:
             fields["peak_work_bytes"] = round(peaks.work.value)
             fields["peak_work_noise_bytes"] = round(peaks.work.high - peaks.work.value)
         timing = Timing(**fields, **time, peak_resident_bytes=peaks.resident_bytes)
-        self._known().append(timing)
+        self._known.append(timing)
         return timing
 
     def _time(self, measurer: Measurer, request: Request) -> dict[str, Any] | Unmeasured:
         scale = self._scale(request) if measurer.release else None
         wanted = scale.anchor if scale else measurer.release and self._anchor
         request = dataclasses.replace(request, limits=self._limits, timeout=request.step_timeout)
-        anchor = self._open(wanted) if wanted and wanted != measurer.release else measurer
+        anchor = self._open_anchor(wanted) if wanted and wanted != measurer.release else measurer
         unit, own = self._pair(anchor, measurer, request)
         if isinstance(unit, Unmeasured) and isinstance(own, Estimate) and anchor is not measurer:
             if scale:
-                self._warn_once(scale.anchor, unit)
+                self._log.say(
+                    f"This machine's timings are taken against torch {wanted}, which cannot run: "
+                    f"{unit.reason}. The new ones do not compare with them; run again once it can.",
+                    logging.WARNING,
+                )
             anchor, scale = measurer, None
             unit, own = self._pair(anchor, measurer, request)
         if isinstance(own, Unmeasured):
             return own
         if isinstance(unit, Unmeasured):
             return unit
-        seconds = scale.seconds if scale else float(f"{unit.value:.4g}")
+        seconds = scale.anchor_seconds if scale else float(f"{unit.value:.4g}")
         time = Timing.fields_of(own.scaled(seconds / unit.value))
         return {**time, "anchor": anchor.release, "anchor_seconds": seconds}
 
@@ -80,25 +83,11 @@ class Timer(AbstractContextManager["Timer"]):
             self._units[key] = unit
         return [unit, own]
 
-    def _scale(self, request: Request) -> TimeScale | None:
-        timings = comparable(self._known(), {request.target.name: request.target})
-        return scale_of(t for t in timings if t.key[:3] == request.key(None)[:3])
+    def _scale(self, request: Request) -> Timing | None:
+        timings = comparable(self._known, {request.target.name: request.target})
+        return first_on_scale(t for t in timings if t.key[:3] == request.key(None)[:3])
 
+    @cached_property
     def _known(self) -> list[Timing]:
-        if self._timings is None:
-            stored = self._archive.history.load(self._archive.machine)
-            self._timings = [entry for entry in stored if isinstance(entry, Timing)]
-        return self._timings
-
-    def _open(self, release: str) -> Measurer:
-        if release not in self._anchors:
-            self._anchors[release] = self._held.enter_context(Measurer(release))
-        return self._anchors[release]
-
-    def _warn_once(self, anchor: str, failure: Unmeasured) -> None:
-        if anchor not in self._warned_of:
-            self._warned_of.add(anchor)
-            log.warning(
-                f"This machine's timings are taken against torch {anchor}, which cannot run: "
-                f"{failure.reason}. The new ones do not compare with them; run again once it can."
-            )
+        stored = self._archive.history.load(self._archive.machine)
+        return [entry for entry in stored if isinstance(entry, Timing)]

@@ -9,8 +9,8 @@ from pathlib import Path
 from torchleak.measuring.archive import Archive
 from torchleak.records.model import Record, Timing, best
 from torchleak.support.errors import UsageError
-from torchleak.support.progress import log
-from torchleak.sweep.plan import HostFacts, Plan, SweepProgress, plan_releases, standing_timings
+from torchleak.support.progress import OnceLog, log
+from torchleak.sweep.plan import HostFacts, Plan, SweepProgress, plan_releases, timings_on_scale
 from torchleak.sweep.runner import OnProgress, SweepOptions
 from torchleak.sweep.slurm import queue
 from torchleak.sweep.slurm.folder import JobFolder, KnownNodes
@@ -19,7 +19,7 @@ from torchleak.sweep.slurm.machines import NodeMachines, entries_for_job
 from torchleak.sweep.slurm.node import OUTBOX, JobReport, ReleaseTask
 from torchleak.sweep.slurm.settings import Settings
 
-# Slurm's controller serves everyone, so the looks at it grow rarer.
+# Slurm's controller serves the whole cluster, so it is polled less and less often.
 _FIRST_PAUSE, _LONGEST_PAUSE, _PAUSE_GROWTH = 0.5, 15.0, 1.05
 # Slurm gives a job 30 s to end by default.
 _SECONDS_TO_CANCEL = 60
@@ -44,7 +44,7 @@ def sweep_on_slurm(
                 folder.clear()
             raise
         folder.clear()
-    if len(names := sorted({plan.machine for plan in plans if plan.records or plan.timings})) > 1:
+    if len(names := sorted({plan.machine for plan in plans if plan.entries})) > 1:
         log.warning(
             f"The nodes are unlike, so each kind has series of its own: {', '.join(names)}. "
             "--slurm constraint=FEATURE keeps a sweep on one kind."
@@ -64,7 +64,7 @@ class _Controller:
         self._folder, self._machines, self._order = folder, machines, order
         self._settings, self._progress = settings, progress
         self._nodes = KnownNodes(settings, order.scope)
-        self._said: set[str] = set()
+        self._log = OnceLog()
 
     def run(self, releases: Sequence[str]) -> list[Plan]:
         self._gather_abandoned()
@@ -75,11 +75,11 @@ class _Controller:
             log.info(f"Already stored, so no job is needed: {', '.join(plans)} (--again repeats)")
         self._follow(jobs)
         # Where the anchor cannot run a scenario, jobs that ran side by side each chose their own.
-        if strays := self._put_on_scale(jobs):
-            log.info(f"Timing {', '.join(job.release for job in strays)} again, on one anchor")
-            for job in strays:
+        if off_scale := self._put_on_scale(jobs):
+            log.info(f"Timing {', '.join(job.release for job in off_scale)} again, on one anchor")
+            for job in off_scale:
                 job.reopen()
-            self._follow(strays)
+            self._follow(off_scale)
             self._put_on_scale(jobs)
         plans |= {job.release: job.plan for job in jobs if job.plan}
         return [plans[release] for release in releases]
@@ -109,7 +109,7 @@ class _Controller:
         return {
             plan.release: plan
             for plan in plans
-            if not plan.devices_needed and plan.reused == len(plan.records) + len(plan.timings) > 0
+            if not plan.devices_needed and plan.reused == len(plan.entries) > 0
         }
 
     def _follow(self, jobs: Sequence[SlurmJob]) -> None:
@@ -118,18 +118,18 @@ class _Controller:
             try:
                 listing = queue.listing()
             except queue.SlurmUnreachable as error:
-                self._say_once(f"Slurm does not answer ({error}). Waiting for it")
+                self._log.say(f"Slurm does not answer ({error}). Waiting for it")
                 for job in unfinished:
                     self._collect(job)
             else:
                 for job in unfinished:
-                    self._look_at(job, listing.get(job.name))
+                    self._update(job, listing.get(job.name))
                 self._submit(unfinished)
             if not all(job.plan for job in jobs):
                 time.sleep(pause := min(pause * _PAUSE_GROWTH, _LONGEST_PAUSE))
 
-    def _look_at(self, job: SlurmJob, listed: queue.QueuedJob | None) -> None:
-        """`listed` is older than the report, so a job that has ended has said all that it will."""
+    def _update(self, job: SlurmJob, listed: queue.QueuedJob | None) -> None:
+        """The queue is read before the report, so the report of a job that has ended is final."""
         if listed and listed.is_live:
             if listed.is_hopeless(self._settings):
                 raise queue.JobRefused(listed.reason, self._settings)
@@ -151,10 +151,8 @@ class _Controller:
             job.plan, outcome.machine = outcome, name
         elif was_queued and (cause := job.count_failure(listed)):
             self._machines.merge(job.folder / OUTBOX)
-            records = list(best(job.report.entries, Record).values())
-            timings = list(best(job.report.entries, Timing).values())
-            job.plan = Plan(job.release, name, records=records, timings=timings, unfinished=cause)
-            job.plan.measured = len(records) + len(timings)
+            got = [e for kind in (Record, Timing) for e in best(job.report.entries, kind).values()]
+            job.plan = Plan(job.release, name, entries=got, measured=len(got), unfinished=cause)
 
     def _collect(self, job: SlurmJob) -> None:
         told, job.report = len(job.report.events), JobReport.read(job.folder)
@@ -164,7 +162,7 @@ class _Controller:
             if isinstance(event, SweepProgress):
                 self._progress(event)
             else:
-                self._say_once(event)
+                self._log.say(event)
 
     def _submit(self, jobs: Sequence[SlurmJob]) -> None:
         waiting = [job for job in jobs if not job.plan and not job.is_queued]
@@ -176,10 +174,10 @@ class _Controller:
             try:
                 number = queue.submit(job.name, job.folder, self._settings, work)
             except queue.JobRefused as error:
-                # A like job was taken, so this is a limit on how many one may have in the queue.
+                # A similar job was accepted, so this is the limit on a user's queued jobs.
                 if not any(other.is_queued for other in jobs):
                     raise
-                self._say_once(f"Slurm takes no more jobs for now ({error.cause}). The rest wait")
+                self._log.say(f"Slurm takes no more jobs for now ({error.cause}). The rest wait")
                 return
             job.is_queued = True
             log.info(f"[{job.release}] job {number}: submitted")
@@ -188,24 +186,19 @@ class _Controller:
         """Each job began a scale of its own. Returns those with a timing on another anchor."""
         done = [(job, job.plan) for job in jobs if job.plan and not job.plan.unfinished]
         names = {plan.machine for _, plan in done}
-        standing = {n: standing_timings(self._archive(n), self._order.scope) for n in names}
-        strays = {}
+        standing = {n: timings_on_scale(self._archive(n), self._order.scope) for n in names}
+        off_scale = {}
         for job, plan in done:
-            for index, timing in enumerate(plan.timings):
+            for timing in plan.timings:
                 scaled = standing[plan.machine].get(timing.key[:4])
                 if scaled and scaled.date == timing.date:
-                    plan.timings[index] = scaled
+                    plan.entries[plan.entries.index(timing)] = scaled
                 elif timing.time and not timing.settings:
-                    strays[job.release] = job
-        return list(strays.values())
+                    off_scale[job.release] = job
+        return list(off_scale.values())
 
     def _archive(self, name: str) -> Archive:
         return Archive(name, self._machines.archive.history.root)
-
-    def _say_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            log.info(text)
 
 
 def _cancel(folder: JobFolder) -> bool:

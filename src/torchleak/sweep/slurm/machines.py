@@ -1,4 +1,4 @@
-"""Which machine in results/ a node is. Unlike nodes are never one, so they share no series."""
+"""Names a node in results/. Nodes with different hardware get different names and series."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -38,7 +38,7 @@ class Node:
 
 @dataclass
 class JobReport:
-    """What a release's attempts have to tell. Records go through the outbox, and before this."""
+    """The progress of a release's attempts. A record is in the outbox before it is here."""
 
     node: Node | None = None
     events: list[SweepProgress | str] = field(default_factory=list)
@@ -62,7 +62,7 @@ class JobReport:
 
 @dataclass(frozen=True)
 class ReleaseTask:
-    """It may be started any number of times, by torchleak or by Slurm, and goes on each time."""
+    """torchleak or Slurm may start it any number of times, and it resumes each time."""
 
     release: str
     order: SweepOptions
@@ -73,7 +73,7 @@ class ReleaseTask:
     cwd: Path
 
     def __call__(self) -> None:
-        # submitit sits out SIGTERM. The probes do not, and their deaths would be stored as errors.
+        # submitit ignores SIGTERM. The probes do not, and their deaths would be stored as errors.
         for number in (signal.SIGTERM, signal.SIGUSR2):
             signal.signal(number, lambda number, _: sys.exit(128 + number))
         with suppress(OSError):  # the node may not have it

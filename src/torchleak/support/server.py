@@ -1,4 +1,4 @@
-"""Serves the site to this machine alone."""
+"""Serves a folder of pages to this machine alone."""
 
 import functools
 import sys
@@ -44,9 +44,10 @@ def open_server(folder: Path, port: int | None) -> SiteServer:
     handler = functools.partial(_Handler, directory=str(folder))
     try:
         return SiteServer((_LOOPBACK, USUAL_PORT if port is None else port), handler)
-    except OSError as error:
+    except (OSError, OverflowError) as error:
         if port is None:
             return open_server(folder, 0)
+        cause = getattr(error, "strerror", error)
         raise UsageError(
-            f"cannot listen on port {port}: {error.strerror}. Choose another with --port."
+            f"cannot listen on port {port}: {cause}. Choose another with --port."
         ) from None
