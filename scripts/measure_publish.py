@@ -18,7 +18,7 @@ import msgspec
 
 from torchleak.history.load import load_history
 from torchleak.records.model import Entry, Record, Timing
-from torchleak.records.store import Store
+from torchleak.records.store import RecordStore
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -44,7 +44,7 @@ def make_clone(folder: Path, entries: list[Entry], copies: int) -> None:
     shutil.copytree(ROOT / "repro", folder / "repro")
     shutil.copy(ROOT / "asv.conf.json", folder)
     for copy in range(copies):
-        Store(folder / "results").append(f"copy{copy}", [nudged(e, copy) for e in entries])
+        RecordStore(folder / "results").append(f"copy{copy}", [nudged(e, copy) for e in entries])
 
 
 def timed(folder: Path, *arguments: str) -> float:

@@ -8,7 +8,7 @@ import pytest
 
 from torchleak.cli.main import main
 from torchleak.records.model import FORMAT, TIMING_METHOD, Record, Timing
-from torchleak.records.store import Store
+from torchleak.records.store import RecordStore
 from torchleak.support import paths
 from torchleak.support.estimate import estimate_median
 from torchleak.support.units import MIB
@@ -130,7 +130,7 @@ def in_turns(release, seconds, noise=0.02, work=50 * MIB, scenario="drip", **fie
 
 
 def keep(*entries, machine="lab", folder="."):
-    Store(Path(folder, "results")).append(machine, entries)
+    RecordStore(Path(folder, "results")).append(machine, entries)
 
 
 def keep_series(outcomes, machine="lab", folder=".", **fields):

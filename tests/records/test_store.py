@@ -7,7 +7,7 @@ import pytest
 
 from torchleak.records.machine import machine_name
 from torchleak.records.model import Record, best
-from torchleak.records.store import Store
+from torchleak.records.store import RecordStore
 
 # Written by format 1. Every later release has to read it.
 FORMAT_1_LINE = (
@@ -26,7 +26,7 @@ def record(verdict="clean", date="2026-01-01", **fields):
 @pytest.fixture
 def store(tmp_path):
     (tmp_path / "m").mkdir()
-    return Store(tmp_path)
+    return RecordStore(tmp_path)
 
 
 def test_format_1_opens(store):

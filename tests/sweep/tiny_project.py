@@ -14,7 +14,7 @@ import pytest
 
 from torchleak.environments.store import Entry, Manifest
 from torchleak.records.model import FORMAT, Record, Timing
-from torchleak.records.store import Store
+from torchleak.records.store import RecordStore
 from torchleak.support.paths import cache_dir, shipped_dir
 from torchleak.targets.catalogue import catalogued
 from torchleak.verdict.judge import METHOD
@@ -81,7 +81,9 @@ class Project:
         return {**json.loads(out), "stderr": err}
 
     def entries(self, kind=Record, machine="here"):
-        return [entry for entry in Store(self.results).load(machine) if isinstance(entry, kind)]
+        return [
+            entry for entry in RecordStore(self.results).load(machine) if isinstance(entry, kind)
+        ]
 
     def exported(self, release, machine="here"):
         path = self.results / machine / f"v{release}-wheels.json"
@@ -104,7 +106,7 @@ class Project:
         }
         if kind is not Timing:
             fields = {"verdict": "leak" if leaked else "clean", "bytes_per_step": leaked, **fields}
-        Store(results or self.results).append(machine, [kind(**fields)])
+        RecordStore(results or self.results).append(machine, [kind(**fields)])
 
 
 def install(release):

@@ -14,7 +14,7 @@ from torchleak.history.entries import comparable
 from torchleak.records.hardware import read_description, write_description
 from torchleak.records.model import Entry, Record, Timing, best
 from torchleak.records.ownership import BENCHMARKS_FILE, is_whole_json, refuse_foreign
-from torchleak.records.store import Store, set_aside
+from torchleak.records.store import RecordStore, set_aside
 from torchleak.releases.table import is_release
 from torchleak.support.estimate import Estimate
 from torchleak.support.files import write_atomically
@@ -33,7 +33,7 @@ _FILE_FORMAT = 2
 def export_results(results: Path) -> None:
     """Bring benchmarks.json and every machine's asv files up to date. Needs no torch."""
     refuse_foreign(results)
-    store, suite = Store(results), benchmarks()
+    store, suite = RecordStore(results), benchmarks()
     write_listing(results, [benchmark.describe() for benchmark in suite])
     for machine in store.machines():
         if any(map(is_release, store.releases(machine))):
@@ -46,7 +46,7 @@ def export_results(results: Path) -> None:
                     write_description(results / machine, {"os": system})
 
 
-def official_entries(store: Store, machine: str) -> list[Entry]:
+def official_entries(store: RecordStore, machine: str) -> list[Entry]:
     releases = filter(is_release, store.releases(machine))
     return [entry for r in releases for entry in store.load(machine, r) if entry.torch == r]
 

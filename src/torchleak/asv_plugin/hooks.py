@@ -41,7 +41,7 @@ from torchleak.records.hardware import describe_this_machine, read_description
 from torchleak.records.machine import machine_name
 from torchleak.records.model import Entry
 from torchleak.records.ownership import ForeignResults
-from torchleak.records.store import Store
+from torchleak.records.store import RecordStore
 from torchleak.report.sweep import warn_of_unusual_conditions
 from torchleak.support.errors import TorchleakError
 from torchleak.support.server import open_server
@@ -100,7 +100,7 @@ def _wrap(command: Any, around: Callable[[AsvCommand, Any, Namespace], int | Non
 @contextmanager
 def _in_workspace(conf: Any) -> Iterator[Workspace]:
     results = Path(conf.results_dir)
-    store = Store(results)
+    store = RecordStore(results)
     stored = {name: official_entries(store, name) for name in store.machines()}
     machines = {n: (read_description(results / n) or {}, own) for n, own in stored.items() if own}
     with tempfile.TemporaryDirectory() as scratch, patch.object(conf, "results_dir", scratch):

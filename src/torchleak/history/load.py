@@ -12,7 +12,7 @@ from torchleak.records.hardware import read_description
 from torchleak.records.machine import machine_name
 from torchleak.records.model import Entry, Record, Timing, best
 from torchleak.records.ownership import is_foreign
-from torchleak.records.store import Store
+from torchleak.records.store import RecordStore
 from torchleak.releases.table import all_releases, version_key
 from torchleak.support.errors import UsageError
 from torchleak.support.paths import results_dir, suite_dir
@@ -38,8 +38,8 @@ class History:
 
 def load_history(results: Path | None = None, *, own: Path | None = None) -> History:
     """From `results` alone if it is given, else from `own` (./results) and the shipped results."""
-    yours = Store(results or own or results_dir())
-    shipped = Store(results or suite_dir() / "results")
+    yours = RecordStore(results or own or results_dir())
+    shipped = RecordStore(results or suite_dir() / "results")
     stores = [yours] if yours.root.resolve() == shipped.root.resolve() else [shipped, yours]
     targets = {target.name: target for target in (*catalogue(), IMPORT_TORCH)}
     shipped_names, this_machine = shipped.machines(), machine_name(create=False)

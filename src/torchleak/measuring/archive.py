@@ -9,7 +9,7 @@ from torchleak.records.machine import machine_name
 from torchleak.records.model import Entry, Record, best
 from torchleak.records.ownership import ForeignResults
 from torchleak.records.privacy import anonymous
-from torchleak.records.store import Store
+from torchleak.records.store import RecordStore
 from torchleak.support.masking import Mask
 from torchleak.support.paths import cache_dir, results_dir
 from torchleak.support.progress import log
@@ -21,9 +21,9 @@ class Archive:
 
     def __init__(self, machine: str | None = None, results: Path | None = None) -> None:
         self.machine = machine_name(machine)
-        self.history = Store(results or results_dir())
+        self.history = RecordStore(results or results_dir())
         """Standard measurements of the catalogue on official releases."""
-        self._private = Store(cache_dir() / "records", shares_root=True)
+        self._private = RecordStore(cache_dir() / "records", shares_root=True)
 
     def keep(self, entry: Entry) -> None:
         """An entry with no `build` never reached an interpreter, and is not worth keeping."""
@@ -56,7 +56,7 @@ class Archive:
         private = self._private.load(self.machine, release)
         return [*self.history.load(self.machine, release), *(e for e in private if e.settings)]
 
-    def _store_for(self, entry: Entry) -> Store:
+    def _store_for(self, entry: Entry) -> RecordStore:
         return self._private if entry.settings or entry.build == "external" else self.history
 
 

@@ -13,7 +13,7 @@ import psutil
 
 from torchleak.records.machine import operating_system
 from torchleak.records.ownership import is_whole_json
-from torchleak.records.store import Store, set_aside
+from torchleak.records.store import RecordStore, set_aside
 from torchleak.support.files import write_atomically
 from torchleak.support.progress import log
 
@@ -43,7 +43,7 @@ def write_description(folder: Path, fields: dict[str, Any]) -> None:
     write_atomically(path, f"{text}\n".encode())
 
 
-def describe_this_machine(store: Store, machine: str) -> None:
+def describe_this_machine(store: RecordStore, machine: str) -> None:
     """The first description stands, so that measuring under a shared name rewrites nothing."""
     folder = store.root / machine
     with store.lock(machine):

@@ -7,7 +7,7 @@ from pathlib import Path
 from torchleak.records.hardware import read_description, write_description
 from torchleak.records.own_results import keep_own, own_results
 from torchleak.records.ownership import BENCHMARKS_FILE, lists_our_benchmarks, refuse_foreign
-from torchleak.records.store import Store, read_records
+from torchleak.records.store import RecordStore, read_records
 from torchleak.support.errors import UsageError
 from torchleak.support.files import write_atomically
 
@@ -15,7 +15,7 @@ from torchleak.support.files import write_atomically
 def merge(sources: Sequence[Path], into: Path) -> int:
     """The number of records that `into` lacked. The sources are never changed."""
     stores = [_open(source) for source in sources]
-    target = Store(into)
+    target = RecordStore(into)
     refuse_foreign(into)
     for machine in {machine for source in stores for machine in source.machines()}:
         target.refuse_foreign(machine)
@@ -29,7 +29,7 @@ def merge(sources: Sequence[Path], into: Path) -> int:
     return added
 
 
-def merge_machine(source: Store, machine: str, target: Store, name: str) -> int:
+def merge_machine(source: RecordStore, machine: str, target: RecordStore, name: str) -> int:
     """One machine's records, which the target keeps under `name`."""
     theirs, ours = source.root / machine, target.root / name
     with target.lock(name):
@@ -42,10 +42,10 @@ def merge_machine(source: Store, machine: str, target: Store, name: str) -> int:
         return sum(_merge_file(theirs / file, ours / file) for file in files)
 
 
-def _open(folder: Path) -> Store:
+def _open(folder: Path) -> RecordStore:
     """A results folder, or the folder that holds one."""
     for root in (folder, folder / "results"):
-        store = Store(root)
+        store = RecordStore(root)
         # A shard that had no release to measure leaves only the list of benchmarks.
         if store.machines() or lists_our_benchmarks(root):
             return store

@@ -29,7 +29,7 @@ class _Versioned(msgspec.Struct):
     kind: str
 
 
-class Store:
+class RecordStore:
     """Reading writes nothing, and what somebody else wrote in the folder is never touched."""
 
     def __init__(self, root: Path, *, shares_root: bool = False) -> None:

@@ -9,7 +9,7 @@ from torchleak.measuring.archive import Archive
 from torchleak.records.hardware import kind_of, read_hardware, this_hardware
 from torchleak.records.merge import merge_machine
 from torchleak.records.model import Entry, Timing
-from torchleak.records.store import Store
+from torchleak.records.store import RecordStore
 
 _LONGEST_STEM = 57  # a machine's name has 64 characters at most
 
@@ -42,7 +42,7 @@ class NodeMachines:
         return {kind_of(each): history.load(self.name_for(each)) for each in described}
 
     def merge(self, outbox: Path) -> None:
-        source, history = Store(outbox), self.archive.history
+        source, history = RecordStore(outbox), self.archive.history
         for machine in source.machines():
             hardware = read_hardware(outbox / machine)
             while hardware:

@@ -16,7 +16,7 @@ from torchleak.measuring.archive import Archive
 from torchleak.measuring.process_tree import default_memory_cap
 from torchleak.records.hardware import kind_of, this_hardware
 from torchleak.records.model import Entry
-from torchleak.records.store import Store
+from torchleak.records.store import RecordStore
 from torchleak.support.errors import UsageError
 from torchleak.support.files import write_atomically
 from torchleak.support.progress import log
@@ -110,7 +110,7 @@ class ReleaseTask:
         return host
 
 
-class _Outbox(Store):
+class _Outbox(RecordStore):
     """Reads as the history with this job's records added, and holds only those."""
 
     def __init__(self, root: Path, stored: list[Entry]) -> None:
