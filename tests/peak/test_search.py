@@ -34,7 +34,7 @@ def test_memory_that_is_linear_takes_four_runs():
 
 def steps_followed(sources, *, running=(), hurried=False, mentions=False, **limits):
     """Each step takes a second, and the budget is two."""
-    course = PeakProgress(Limits(budget=2, **limits), is_hurried=hurried)
+    course = PeakProgress(Limits(budget=2, **limits), is_short_run=hurried)
     for number, source in enumerate(sources, 1):
         step = Stepped(Clock(source), number, running, source == "model", True, mentions)
         if course.is_enough_with(step, number):

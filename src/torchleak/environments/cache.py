@@ -22,6 +22,7 @@ from torchleak.releases.table import this_platform, version_key, wheel_pythons
 from torchleak.support.errors import TorchleakError, Unavailable, UsageError
 from torchleak.support.progress import log
 
+# Set while entries that were in use keep the cache over its budget.
 _over_budget = threading.Event()
 
 

@@ -9,7 +9,7 @@ from torchleak.verdict.judge import BYTE_COUNTERS, Samples
 from torchleak.verdict.trend import WARM_UP_STEPS
 
 WINDOWS = 4
-# Round numbers, because work that is done on one step in so many usually has one.
+# Round numbers, so that each window holds a periodic task equally often.
 _STRIDES = (1, 2, 5, 10, 20, 50, 100, 200, 400, 500, 1000)
 _TOLERANCE = 0.1
 # Enough for a window's growth to stand out from a few stray blocks.
@@ -47,7 +47,7 @@ def plan_marks(samples: Samples, counter: str, rate: float, *, cycle: bool = Fal
 
 
 def troughs_of(samples: Samples) -> list[int]:
-    """The steps at which a pass had let go, where the verdict kept only those after the warm-up.
+    """The steps at which each pass had freed its memory, if the verdict rests on those alone.
 
     Between them memory climbs by design, so no other steps can be compared.
     """

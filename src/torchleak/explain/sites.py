@@ -17,7 +17,7 @@ _LEAST_SHARE = 0.005
 
 
 def steady_rates(live: Sequence[int], marks: Sequence[int]) -> tuple[float, float]:
-    """Growth per step, without and with lumps. A jump, a reused buffer or a full cache has none."""
+    """The median and the mean growth per step. A jump, a reused buffer or a full cache has none."""
     rates = [(b - a) / (t - s) for (s, a), (t, b) in pairwise(zip(marks, live, strict=True))]
     pauses_allowed = len(rates) // 4
     if not rates or sum(rate <= 0 for rate in rates) > pauses_allowed or live[-1] <= live[0]:

@@ -23,9 +23,9 @@ _SECONDS_TO_REPORT = 3.0
 class PeakProgress:
     """Pure: the steps of one process, and whether they are enough."""
 
-    def __init__(self, limits: Limits, *, is_hurried: bool = False) -> None:
-        """`is_hurried`: the first steps of training are enough."""
-        self._limits, self._is_hurried = limits, is_hurried
+    def __init__(self, limits: Limits, *, is_short_run: bool = False) -> None:
+        """`is_short_run`: the first steps of training are enough."""
+        self._limits, self._is_short_run = limits, is_short_run
         self._steps: Counter[str] = Counter()
         self._began: dict[str, float] = {}
         self._in_validation = False
@@ -55,7 +55,7 @@ class PeakProgress:
             self._in_validation = True
         if self.steps < max(LEAST_STEPS, limits.min_steps):
             return False
-        if source == "scenario" or (self._is_hurried and self.source == "optimizer"):
+        if source == "scenario" or (self._is_short_run and self.source == "optimizer"):
             return True
         seconds = now - self._began[self.source]
         patience = BUDGETS_OF_PATIENCE * limits.budget - seconds
@@ -87,13 +87,13 @@ class PeakSupervisor(Supervisor):
     """When enough steps were seen, it asks each for its profile, and then stops them all."""
 
     def __init__(
-        self, request: Request, device: str, *, is_hurried: bool = False, processes: int = 1
+        self, request: Request, device: str, *, is_short_run: bool = False, processes: int = 1
     ) -> None:
         """`device` is the one that is recorded. So many `processes` must have taken their steps."""
         super().__init__(request, repeats=request.target.step.source == "run")
         self.device, self._began = device, time.monotonic()
         self.progress: dict[int, PeakProgress] = {}
-        self._is_hurried, self._processes = is_hurried, processes
+        self._is_short_run, self._processes = is_short_run, processes
         self.is_enough = self.has_script_ended = self._has_optimizer = False
         self.steps_before_refusal = 0
         """A program that trains and only then does what is refused has still shown its peak.
@@ -128,7 +128,7 @@ class PeakSupervisor(Supervisor):
         now = time.monotonic()
         self._has_optimizer |= message.has_optimizer
         progress = self.progress.setdefault(
-            pid, PeakProgress(self.request.limits, is_hurried=self._is_hurried)
+            pid, PeakProgress(self.request.limits, is_short_run=self._is_short_run)
         )
         if pid in self._answering:  # the same step again
             self._answering.remove(pid)

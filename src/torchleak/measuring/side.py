@@ -1,4 +1,4 @@
-"""One of the workloads that are timed in turns. It stands still except in its own."""
+"""One of the workloads that are timed in turns. It is paused during the others' turns."""
 
 import contextlib
 import dataclasses
@@ -22,20 +22,20 @@ from torchleak.support.estimate import Unmeasured
 from torchleak.support.units import GIB, MIB
 from torchleak.targets.catalogue import IMPORT_TORCH
 
-# Long beside the cost of a switch, and short beside a machine's changes of mood.
+# Much longer than a switch between processes, and shorter than a machine's changes of speed.
 _TURN_SECONDS = 0.02
 _SINGLE_TURN_SECONDS = 0.3
 _WARM_UP_STEPS = 2
-# A process keeps its luck with memory's layout, so a scenario, which is cheap to start, gets many.
+# A process's memory layout biases all its turns, so a scenario, which starts quickly, is restarted.
 _TURNS_PER_PROCESS = 8
-# Forks share their server's luck, which has doubled a time. Two other servers outvote it.
+# Forks inherit one memory layout, and a bad one can double a timing, so three parents rotate.
 _SERVERS = 3
 _MOST_GROWTH = GIB
-# glibc raises these as it goes, and a step's page faults come and go with them. The first is the
-# highest that it would come to; the second keeps the heap from shrinking.
+# glibc raises these thresholds as a program runs, which changes a step's page faults. So the first
+# is fixed at the highest that it would reach, and the second keeps the heap from shrinking.
 _SETTLED_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 * MIB), "MALLOC_TRIM_THRESHOLD_": str(GIB)}
-# A larger block is mapped afresh unless the heap happens to have room, which a whole process keeps:
-# a steady 40% either way. A program is spared this cure, as its heap could double.
+# A block above the threshold is mapped afresh unless the heap happens to have room, which moves a
+# timing by 40%. So a scenario never maps. A program still does, since its heap could double.
 _NO_FRESH_PAGES = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 * GIB)}
 
 
@@ -144,7 +144,7 @@ class _TurnSupervisor(Supervisor):
 
     @property
     def has_run_out(self) -> bool:
-        """As a leak does, which is then timed again from its start."""
+        """Whether it ran out of memory. A leak is then timed again from its start."""
         raised = (getattr(message, "exhaustion", None) for _, message in self.messages)
         return self.killed_for == "memory" or any(raised)
 
@@ -160,9 +160,9 @@ class _TurnSupervisor(Supervisor):
                     self.turn_with_writes = message.seconds
                     self.stop()
                 else:
-                    with self._others_halted(pid):
+                    with self._others_paused(pid):
                         self._end_turn(message.seconds)
-            if self._is_over.is_set() or self._is_spent(pid):
+            if self._is_over.is_set() or self._needs_restart(pid):
                 self.stop()
         super().hear(pid, message)
         return Reply("stop" if self.is_stopping else "go_on")
@@ -172,7 +172,7 @@ class _TurnSupervisor(Supervisor):
             self.stop()
         return super().is_time_to_kill()
 
-    def _is_spent(self, pid: int) -> bool:
+    def _needs_restart(self, pid: int) -> bool:
         if self.request.target.kind == "scenario" and self.turns >= _TURNS_PER_PROCESS:
             return True
         with contextlib.suppress(psutil.Error):
@@ -182,16 +182,16 @@ class _TurnSupervisor(Supervisor):
         return False
 
     @contextlib.contextmanager
-    def _others_halted(self, pid: int) -> Iterator[None]:
-        """Or a loader's workers would get ahead, and other ranks take the core, out of turn.
+    def _others_paused(self, pid: int) -> Iterator[None]:
+        """Otherwise a loader's workers would get ahead, and other ranks would take the core.
 
-        With several threads `pid` is halted too: its idle ones spin for longer than a turn.
+        With several threads `pid` is paused too: its idle ones spin for longer than a turn.
         """
-        with contextlib.ExitStack() as halted:
+        with contextlib.ExitStack() as paused:
             for other in self.tree.pids() - {0, pid if self.request.threads == 1 else 0}:
                 with contextlib.suppress(psutil.Error):
                     (process := psutil.Process(other)).suspend()
-                    halted.callback(_resume, process)
+                    paused.callback(_resume, process)
             yield
 
 

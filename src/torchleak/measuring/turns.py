@@ -25,7 +25,7 @@ def time_in_turns(sides: Sequence[tuple[Measurer, Request]]) -> list[Estimate | 
     one is unsteady, or may lie on either side of a measurable change.
     """
     sides = [(measurer, at_timing_size(request)) for measurer, request in sides]
-    steppings = _alike([why_untimed(*side) or find_stepping(*side) for side in sides])
+    steppings = _with_same_loop([why_untimed(*side) or find_stepping(*side) for side in sides])
     failures = {n: found for n, found in enumerate(steppings) if isinstance(found, Unmeasured)}
     with ExitStack() as held:
         running = {
@@ -76,8 +76,8 @@ def why_untimed(measurer: Measurer, request: Request) -> Unmeasured | None:
     return None
 
 
-def _alike(steppings: Sequence[Stepping | Unmeasured]) -> list[Stepping | Unmeasured]:
-    """A leak in one release draws its verdict to another loop of the same file."""
+def _with_same_loop(steppings: Sequence[Stepping | Unmeasured]) -> list[Stepping | Unmeasured]:
+    """Times the same loop on every side, although a leak may have made one choose another."""
     loops = [(s, s.clock.loop) for s in steppings if isinstance(s, Stepping) and s.clock]
     first, loop = loops[0] if loops else (None, None)
     strays = [s for s, own in loops if own and loop and own != loop and own.file == loop.file]

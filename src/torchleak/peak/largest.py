@@ -26,7 +26,7 @@ class LargestSearch:
     largest: int | None
     tries: dict[int, Peak]
     peak: Peak
-    """Of the largest; failing that, of the try that ended the search."""
+    """Of the largest number that fits, or else of the try that ended the search."""
 
 
 def check_searchable(request: Request, room: Capacity) -> None:
@@ -50,7 +50,7 @@ def find_largest(
     forks = _ForkedTries(request, room, measurer, snapshot)
     tries: dict[int, Peak] = {}
     followed: set[int] = set()
-    is_hurried = True
+    is_short_run = True
     while True:
         needs = {n: _need(peak) for n, peak in tries.items()}
         sizes = (peak.profile.device_size for peak in tries.values() if peak.profile)
@@ -61,14 +61,14 @@ def find_largest(
                 return LargestSearch(low, high, None, tries, tries[low])
             if number in followed:
                 return LargestSearch(low, high, number, tries, tries[number])
-            is_hurried = False  # for good: if it fails now, the short runs do not show the peak
-        peak = tries[number] = forks.run(number, is_hurried=is_hurried)
+            is_short_run = False  # from now on: if it fails in full, short runs miss the peak
+        peak = tries[number] = forks.run(number, is_short_run=is_short_run)
         if peak.is_error:
             failure = f"with {PLACEHOLDER} as {number}, {peak.failure}"
             return LargestSearch(low, high, None, tries, dataclasses.replace(peak, failure=failure))
         room = peak.room
         _check_limited(peak.request.device, room)
-        if not (is_hurried and peak.was_stopped and peak.step_source == "optimizer"):
+        if not (is_short_run and peak.was_stopped and peak.step_source == "optimizer"):
             followed.add(number)
         outcome = f"fits, with a peak of {format_bytes(_need(peak) or 0)}"
         log.info(f"{number}: {outcome if peak.fits else 'does not fit'}")
@@ -120,7 +120,7 @@ class _ForkedTries:
         self._snapshot, self._device = snapshot, likely_device(request)
         self._preloads: tuple[str, ...] = ()
         if request.target.kind == "script":
-            # Optimizers import the compiler. On a GPU that may start CUDA, which no fork has.
+            # Optimizers import the compiler. On a real GPU that may start CUDA, which breaks forks.
             self._preloads = ("torch",) if self._device == "cuda" else ("torch", "torch._dynamo")
             # What the script sets before its own import of torch must be in force before ours.
             variables = {
@@ -130,7 +130,7 @@ class _ForkedTries:
             target = dataclasses.replace(request.target, environment=variables)
             self._request = dataclasses.replace(request, target=target)
 
-    def run(self, number: int, *, is_hurried: bool) -> Peak:
+    def run(self, number: int, *, is_short_run: bool) -> Peak:
         target = self._request.target
         words = tuple(word.replace(PLACEHOLDER, str(number)) for word in target.arguments)
         target = dataclasses.replace(target, arguments=words)
@@ -140,7 +140,7 @@ class _ForkedTries:
                 self._room,
                 self._measurer,
                 snapshot=self._snapshot,
-                is_hurried=is_hurried,
+                is_short_run=is_short_run,
                 preloads=self._preloads,
                 device=self._device,
             )

@@ -54,14 +54,14 @@ def find_peak(
     measurer: Measurer,
     *,
     snapshot: bool = False,
-    is_hurried: bool = False,
+    is_short_run: bool = False,
     preloads: tuple[str, ...] = (),
     device: str | None = None,
 ) -> Peak:
     """`device` is the one that the program is expected to use.
 
-    Each device is recorded in its own way, from the import on, and the host's way would move a
-    GPU's peak. So a program that chooses otherwise is run again.
+    Recording starts at the import of torch and differs by device, and the hooks for cpu would
+    change a GPU's peak. So a program that uses another device is run again.
     """
     request = dataclasses.replace(
         request,
@@ -70,7 +70,7 @@ def find_peak(
     )
     device, tried, refusal = device or likely_device(request), set(), ""
     while True:
-        job = PeakSupervisor(request, device, is_hurried=is_hurried)
+        job = PeakSupervisor(request, device, is_short_run=is_short_run)
         limit = room.usable if device == "cuda" else None
         measurer.run(FindPeak(device, limit, snapshot), job, preloads=preloads)
         tried.add(device)

@@ -50,7 +50,7 @@ class Peak:
 
     @property
     def shown(self) -> Moment | None:
-        """The moment that says most: where it ran out of memory, or else the peak."""
+        """The moment to report: where it ran out of memory, or else the peak."""
         if self.profile is None:
             return None
         return self.profile.refusal.moment if self.profile.refusal else self.profile.peak

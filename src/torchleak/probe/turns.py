@@ -51,7 +51,7 @@ def _seconds_queued() -> float:
         return 0.0
 
 
-class _Headroom:
+class _HeapWarmer:
     """Touches the heap that a leak will grow into, before its turn.
 
     A virtual machine hands free pages back to its host, so a first touch varies fivefold in cost.
@@ -65,7 +65,7 @@ class _Headroom:
         self._faults = _page_faults()
 
     def prepare(self) -> None:
-        # Twice, since an aligned block does not fit the hole that its like has left.
+        # Doubled, since an aligned block does not fit the hole that one of the same size has left.
         self._bytes += 2 * (_page_faults() - self._faults) * resource.getpagesize()
         with contextlib.suppress(MemoryError):  # the step may still fit
             bytearray(self._bytes)
@@ -82,7 +82,7 @@ class TurnTaker:
         self._channel, self._device = setting.channel, setting.device
         self._watch: Stopwatch | None = None
         self._first_step = 0
-        self._headroom = _Headroom()
+        self._heap_warmer = _HeapWarmer()
 
     def tick(self, counter: Counter, release: Release | None = None) -> bool:
         self._device.synchronize()
@@ -93,14 +93,14 @@ class TurnTaker:
             release()
         if counter.step < self._task.warm_up:
             self._channel.send(Progress())
-            self._headroom.count_from_here()
+            self._heap_warmer.count_from_here()
             return True
         if watch and seconds is None:
             return True
         if not watch:
-            _stay_on(self._task.core)
+            _pin_to(self._task.core)
         if self._task.keeps_heap:
-            self._headroom.prepare()
+            self._heap_warmer.prepare()
         if self._channel.ask(Turn(seconds)).action == "stop":
             return False
         self._first_step, self._watch = counter.step, Stopwatch(self._task.device)
@@ -113,8 +113,8 @@ class TurnTaker:
         pass
 
 
-def _stay_on(core: int | None) -> None:
-    """Cores differ in speed from moment to moment, so all sides share one if it is enough."""
+def _pin_to(core: int | None) -> None:
+    """Cores differ in speed, so every side that needs only one core is pinned to the same one."""
     if core is not None and threading.active_count() == 1 and not has_children():
         cores = os.sched_getaffinity(0)
         if core in cores:

@@ -109,20 +109,18 @@ def timing_charts(
             if any(variant == name for variant, _ in known)
         ]
 
-    def chart(of: str, interval: str, label: str, drawn: list[ChartLine]) -> Chart:
+    def chart(of: str, label: str, read: Callable[[Timing], Estimate | None], unit: Unit) -> Chart:
+        drawn, interval = lines(read), "the 95% interval" if unit == "seconds" else "its noise"
         bars = f" A bar is {interval}." if any(line.intervals for line in drawn) else ""
-        unit: Unit = "seconds" if label == "time" else "bytes"
         return Chart(f"{of}, by release.{bars}", label, unit, drawn, *_release_axis(releases))
 
-    times = lines(lambda t: t.time)
-    resident = lines(lambda t: t.resident_peak)
-    charts = [
-        chart(f"Median time of {what}", "the 95% interval", "time", times),
-        chart("Peak of what the work allocates", "its noise", "peak", lines(lambda t: t.work_peak)),
-        chart("Peak resident memory of the process", "its noise", "resident", resident),
-    ]
+    time = chart(f"Median time of {what}", "time", lambda t: t.time, "seconds")
+    peak = chart("Peak of what the work allocates", "peak", lambda t: t.work_peak, "bytes")
+    whole = "Peak resident memory of the process"
     figures = {variant.figure for variant in target.variants.values()}
-    return sorted((c for c in charts if c.lines), key=lambda c: c.y_label not in figures)
+    charts = [peak, time] if "peak" in figures and "time" not in figures else [time, peak]
+    charts.append(chart(whole, "resident", lambda t: t.resident_peak, "bytes"))
+    return [each for each in charts if each.lines]
 
 
 def _line(label: str, figures: Sequence[Estimate | None], is_case: bool) -> ChartLine:

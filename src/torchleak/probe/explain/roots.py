@@ -12,7 +12,7 @@ from typing import Any
 
 from torchleak.probe.internals import variables_of
 from torchleak.probe.origin import Origin, origin_of
-from torchleak.probe.scenario import LoadedScenario
+from torchleak.probe.scenario import LoadedScenario, drive
 
 
 @dataclass
@@ -55,7 +55,7 @@ def find_roots(error: BaseException | None = None) -> Roots:
         for depth, frame in enumerate(stack):
             origin, name = origin_of(frame.f_code.co_filename), frame.f_code.co_name
             if origin == "probe":
-                if frame.f_code.co_name == "drive":
+                if frame.f_code is drive.__code__:
                     _add_scenario(found, variables_of(frame))
             elif frame.f_code.co_flags & inspect.CO_OPTIMIZED:
                 key, variables = f"{thread}/{depth}/{name}", variables_of(frame)

@@ -23,7 +23,7 @@ class BlockSorter:
     def __init__(self, phases: PhaseHooks, step_ends: Sequence[int]) -> None:
         self._phases, self._ledger, self._ends = phases, phases.ledger, step_ends
         denial = self._ledger.denial
-        self._broke_off_at = denial.block.born if denial else None
+        self._ran_out_at = denial.block.born if denial else None
         labels = (block.label for block in self._ledger.blocks if block.role == "parameters")
         self._parameter_shapes = {tuple(sorted(label.shape)) for label in labels if label}
 
@@ -39,7 +39,7 @@ class BlockSorter:
 
     def holding(self, block: Block) -> BlockGroup:
         category, label = self._category(block), block.label
-        is_seen_whole = not self._phases.graphs.has_saving_hooks
+        sees_saved_tensors = not self._phases.graphs.has_saving_hooks
         return BlockGroup(
             category,
             block.size,
@@ -51,7 +51,9 @@ class BlockSorter:
             str(label.dtype).rpartition(".")[2] if label else None,
             is_per_batch=self._is_per_batch(block, category),
             is_unused_graph=category == "activations" and self._never_used(block),
-            is_spare_output=is_seen_whole and block.role == "output" and category != "activations",
+            is_spare_output=sees_saved_tensors
+            and block.role == "output"
+            and category != "activations",
         )
 
     def timeline(self, event: Block | None) -> tuple[tuple[TimelinePoint, ...], tuple[int, ...]]:
@@ -59,7 +61,7 @@ class BlockSorter:
         if event is None:
             return (), (0,) * len(CATEGORIES)
         start, end = step_around(self._ends, event.born)
-        end = min(end, event.born if event.born == self._broke_off_at else self._ledger.clock)
+        end = min(end, event.born if event.born == self._ran_out_at else self._ledger.clock)
         levels, changes = [0] * len(CATEGORIES), []
         for block in self._ledger.blocks:
             if block.born <= end and block.died > start:
@@ -84,7 +86,7 @@ class BlockSorter:
         return tuple(points.values()), tuple(highest)
 
     def _is_per_batch(self, block: Block, category: str) -> bool:
-        """Autocast's copies of weights, and gradients on their way, do not follow the batch."""
+        """Whether it grows with the batch. Autocast's copies of weights and gradients do not."""
         is_passing = category in ("activations", "temporaries") or block.role == "output"
         in_pass = block.context.phase in ("forward", "backward", "evaluation")
         shape = tuple(sorted(block.label.shape)) if block.label else None
@@ -101,8 +103,8 @@ class BlockSorter:
         step_end = step_around(self._ends, block.born)[1]
         if block.died != ALIVE and block.died <= step_end:
             return "temporaries"
-        broke_off = self._broke_off_at is not None and step_end == ALIVE
-        return "temporaries" if broke_off and phase not in ("setup", "step") else "other"
+        ran_out = self._ran_out_at is not None and step_end == ALIVE
+        return "temporaries" if ran_out and phase not in ("setup", "step") else "other"
 
     def _is_freed_by_backward(self, block: Block) -> bool:
         starts, ends = self._phases.backward_starts, self._phases.backward_ends
@@ -115,7 +117,7 @@ class BlockSorter:
         starts = self._phases.backward_starts
         if bisect_left(starts, block.born) < bisect_left(starts, block.died):
             return False
-        # Where the run ended first, a backward pass may have been on its way.
-        was_cut_short = block.died > (self._broke_off_at or ALIVE - 1)
+        # Where the run ended first, a backward pass may have been about to come.
+        was_cut_short = block.died > (self._ran_out_at or ALIVE - 1)
         may_train = block.context.phase != "evaluation" and (starts or self._phases.optimizers)
         return block.context.phase != "backward" and not (was_cut_short and may_train)

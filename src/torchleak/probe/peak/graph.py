@@ -23,7 +23,7 @@ class SavedTensorFinder:
         self._ledger = ledger
         self.leaves: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.has_saving_hooks = False
-        """Then a saved tensor cannot be looked at: that would recompute it, or fetch it back."""
+        """With such hooks, looking at a saved tensor would recompute it or fetch it back."""
 
     def notice_saving_hooks(self) -> None:
         hooks = getattr(getattr(torch.autograd, "graph", None), "saved_tensors_hooks", None)

@@ -20,7 +20,7 @@ ALIVE = sys.maxsize
 TORCH = tuple(map(int, re.findall(r"\d+", str(torch.__version__))[:2]))
 Call = Tuple[str, str, int]
 """A function, its file and a line."""
-# A block may be seen in several roles: a weight is also saved for backward. The last one counts.
+# A block may have several roles: a weight is also saved for backward. The later in this list wins.
 _ROLES = (None, "output", "activations", "buffers", "optimizer", "gradients", "parameters")
 
 
@@ -72,7 +72,7 @@ class Ledger:
         self.live: dict[int, Block] = {}
         self.clock = self.level = self.highest = 0
         self.top: Block | None = None
-        """The block whose birth was the peak."""
+        """The block whose allocation reached the peak."""
         self.phases: dict[Phase, int] = {}
         self.context = Context()
         self.denial: DeniedRequest | None = None

@@ -14,6 +14,7 @@ _SHORTEST_INSIDE_A_WORD = 8
 # A longer one is looked for piece by piece. That costs the same however many secrets are known,
 # and finds one that a shortened message or a wrapped line has cut.
 _PIECE = 12
+# A password that equals one of these must not garble every verdict.
 _OUR_WORDS = ("leak", "clean", "cycle", "bounded", "error", "torch", "cuda", "step", "masked")
 
 

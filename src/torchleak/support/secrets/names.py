@@ -1,4 +1,4 @@
-"""Which names promise a secret, and which values can be one."""
+"""Which names suggest a secret, and which values can be one."""
 
 import re
 from functools import lru_cache
@@ -57,7 +57,7 @@ class SecretName(NamedTuple):
 
     name: str
     is_sure: bool
-    """False for `key` and the like, which name ordinary things too, so the value decides."""
+    """False for `key` and the like, which also name ordinary things. Then the value decides."""
 
     @property
     def doubted(self) -> "SecretName":
