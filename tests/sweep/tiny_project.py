@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from torchleak.environments.store import Entry, Manifest
+from torchleak.environments.store import CacheEntry, Manifest
 from torchleak.records.model import FORMAT, Record, Timing
 from torchleak.records.store import RecordStore
 from torchleak.support.paths import cache_dir, shipped_dir
@@ -110,7 +110,7 @@ class Project:
 
 
 def install(release):
-    entry = Entry("envs", f"{release}-full")
+    entry = CacheEntry("envs", f"{release}-full")
 
     def build():
         venv.create(entry.folder, symlinks=True)
