@@ -235,7 +235,7 @@ def test_conv_softmax_shows_its_pinned_segment_in_a_page_and_a_snapshot(
     assert list(found["estimate_reasons"]) == ["cudnn"]
     assert "3,968 MiB" in Path("torchleak-peak.html").read_text()
 
-    Path("train.py").touch()
+    Path("train.py").write_text("import torch")
     viewer = (
         "import pickle, torch.cuda._memory_viz as viz\n"
         "snapshot = pickle.load(open('torchleak-peak.pickle', 'rb'))\n"
