@@ -23,7 +23,7 @@ from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
 from torchleak.releases.spec import parse_version
 from torchleak.targets.target import Target
-from torchleak.verdict.judge import FAULTS
+from torchleak.trace.outcomes import FAULTS
 
 RELEASE = "2.11.0"
 DRIVERS = Path(__file__).parent / "peers" / "drivers.py"

@@ -29,7 +29,7 @@ from torchleak.report.costs import format_seconds
 from torchleak.support.estimate import Estimate
 from torchleak.support.units import format_bytes
 from torchleak.sweep.timer import Timer
-from torchleak.verdict.judge import Limits
+from torchleak.trace.model import Limits
 
 
 @dataclass(frozen=True)

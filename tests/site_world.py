@@ -13,7 +13,7 @@ from torchleak.support import paths
 from torchleak.support.estimate import estimate_median
 from torchleak.support.units import MIB
 from torchleak.targets.catalogue import catalogued
-from torchleak.verdict.judge import METHOD
+from torchleak.trace.outcomes import METHOD
 
 ROOT = Path(__file__).resolve().parents[1]
 

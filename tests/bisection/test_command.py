@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 from torchleak.bisection import axis, torch_axis
 from torchleak.cli import bisect
 from torchleak.cli.main import main
-from torchleak.measuring.reading import Result, identity
+from torchleak.measuring.results import Result, identity
 from torchleak.records.model import Record
 from torchleak.releases.table import available_versions, release_date, version_key
 from torchleak.support.errors import Unavailable

@@ -6,7 +6,7 @@ from torchleak.explain import investigation
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
 from torchleak.targets.load import load_target
-from torchleak.verdict.judge import Limits
+from torchleak.trace.model import Limits
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import pytest
 from torchleak.cli.main import main
 from torchleak.explain import rerun
 from torchleak.explain.model import Conclusion, Explanation, LeakSite, Stack
-from torchleak.measuring.reading import Result
+from torchleak.measuring.results import Result
 from torchleak.measuring.undoing import Undoing
 from torchleak.protocol.findings import Frame, Tensors
 from torchleak.records.model import Record

@@ -14,7 +14,7 @@ from torchleak.measuring.turns import time_in_turns
 from torchleak.measuring.undoing import Undoing
 from torchleak.support.units import KIB, MIB
 from torchleak.targets.load import load_target
-from torchleak.verdict.judge import Limits
+from torchleak.trace.model import Limits
 
 BRIEF = Limits(budget=0.2)
 FORMS = {

@@ -10,7 +10,7 @@ from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
 from torchleak.support.units import KIB, MIB
 from torchleak.targets.load import load_target
-from torchleak.verdict.judge import Limits
+from torchleak.trace.model import Limits
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or platform.libc_ver()[0] != "glibc", reason="reads /proc and glibc"

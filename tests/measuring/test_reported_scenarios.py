@@ -10,7 +10,7 @@ from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
 from torchleak.targets.catalogue import catalogued
 from torchleak.targets.load import load_target
-from torchleak.verdict.judge import Limits
+from torchleak.trace.model import Limits
 
 pytestmark = pytest.mark.real_torch
 JIT_WEIGHT_BYTES = 16_000_000

@@ -16,7 +16,7 @@ from torchleak.measuring.request import Request
 from torchleak.peak import measure
 from torchleak.support.units import GIB, MIB
 from torchleak.targets.load import load_target
-from torchleak.verdict.judge import Limits
+from torchleak.trace.model import Limits
 
 pytestmark = [pytest.mark.real_torch, pytest.mark.long]
 

@@ -15,7 +15,7 @@ from torchleak.probe.failure import describe
 from torchleak.probe.nvml import Nvml
 from torchleak.support.units import GIB, MIB
 from torchleak.targets.load import load_target
-from torchleak.verdict.judge import Limits
+from torchleak.trace.model import Limits
 
 real = pytest.mark.real_torch
 long = pytest.mark.long

@@ -10,7 +10,6 @@ from torchleak.peak.advice import advise
 from torchleak.peak.measure import capacity_on
 from torchleak.peak.model import Capacity, Peak, categories
 from torchleak.protocol.findings import Frame
-from torchleak.protocol.jobs import Identity
 from torchleak.protocol.peak import (
     BlockGroup,
     FailedRequest,
@@ -25,6 +24,7 @@ from torchleak.report.peak_json import snapshot_file
 from torchleak.support.masking import Mask
 from torchleak.support.units import GIB, MIB
 from torchleak.targets.target import Target
+from torchleak.trace.steps import Identity
 
 MARKUP = '"><script src="x">\x1b[2J'
 SITE = Frame("f", "/home/ann/train.py", 1, "user")

@@ -17,7 +17,7 @@ from torchleak.protocol.peak import FindPeak, Profile
 from torchleak.report.peak_json import peak_json
 from torchleak.support.units import GIB, MIB
 from torchleak.targets.load import load_target
-from torchleak.verdict.judge import Limits
+from torchleak.trace.model import Limits
 
 pytestmark = [
     pytest.mark.real_torch,

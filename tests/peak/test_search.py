@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from torchleak.measuring.peak_supervisor import PeakProgress
 from torchleak.peak.largest import bracket, next_number
 from torchleak.protocol.peak import Stepped
-from torchleak.verdict.judge import Limits
-from torchleak.verdict.series import Clock, Loop, Pass
+from torchleak.trace.model import Limits
+from torchleak.trace.steps import Loop, LoopProgress, StepKind
 
 
 def search(low, high, need, room, fits_up_to):
@@ -36,7 +36,7 @@ def steps_followed(sources, *, running=(), hurried=False, mentions=False, **limi
     """Each step takes a second, and the budget is two."""
     course = PeakProgress(Limits(budget=2, **limits), is_short_run=hurried)
     for number, source in enumerate(sources, 1):
-        step = Stepped(Clock(source), number, running, source == "model", True, mentions)
+        step = Stepped(StepKind(source), number, running, source == "model", True, mentions)
         if course.is_enough_with(step, number):
             return number
     return None
@@ -54,8 +54,8 @@ EPOCH = Loop("train.py", 2, around=Loop("train.py", 1))
         (["backward"] * 8 + TRAINING, {}, 11),
         (["model"] * 4 + TRAINING, {}, 7),
         (TRAINING[:9] + ["model"] * 5 + TRAINING, {"mentions": True}, 15),
-        (TRAINING[:9] + ["model"] * 5 + TRAINING, {"running": (Pass(EPOCH, 5),)}, 15),
-        (TRAINING, {"running": (Pass(EPOCH, 500),)}, 3),
+        (TRAINING[:9] + ["model"] * 5 + TRAINING, {"running": (LoopProgress(EPOCH, 5),)}, 15),
+        (TRAINING, {"running": (LoopProgress(EPOCH, 500),)}, 3),
         (TRAINING, {"mentions": True}, 31),
         (TRAINING, {"mentions": True, "hurried": True}, 3),
         (TRAINING, {"mentions": True, "max_steps": 10}, 10),

@@ -14,7 +14,7 @@ from torchleak.probe.program.steps import Steps  # noqa: E402
 
 
 def on_step(counter):
-    loop = counter.clock.loop
+    loop = counter.step_kind.loop
     lines = [each.line for each in loop.outwards()][::-1]
     name = ">".join(map(str, lines)) + "".join(f" case {n}" for n in loop.way_in[-1:] if cases)
     counted[name] = [counter.step, steps.loop.get().length]

@@ -16,7 +16,7 @@ from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
 from torchleak.support.units import GIB, MIB
 from torchleak.targets.load import load_target
-from torchleak.verdict.judge import Limits
+from torchleak.trace.model import Limits
 
 SCRIPT = ("train.py", "--python", sys.executable)
 # torch.cuda's way of starting, and its allocator's figures. GPUS says how many there are.

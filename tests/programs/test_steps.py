@@ -243,7 +243,7 @@ def test_set_up_that_never_ends_gives_no_verdict(project, check):
     source = """
         from parts import *
         rows = []
-        for _ in range(10**9): rows.append(bytearray(900))
+        for _ in range(10**6): rows.append(bytearray(900)); time.sleep(0.001)
         torch.utils.data.DataLoader(rows)
     """
     project({"main.py": source})

@@ -7,7 +7,7 @@ from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
 from torchleak.targets.load import load_target
 from torchleak.targets.step import parse_step
-from torchleak.verdict.judge import Limits
+from torchleak.trace.model import Limits
 
 pytestmark = pytest.mark.real_torch
 

@@ -17,7 +17,7 @@ from torchleak.records.model import FORMAT, Record, Timing
 from torchleak.records.store import RecordStore
 from torchleak.support.paths import cache_dir, shipped_dir
 from torchleak.targets.catalogue import catalogued
-from torchleak.verdict.judge import METHOD
+from torchleak.trace.outcomes import METHOD
 
 PYTHON = "{}.{}".format(*sys.version_info)
 BRIEFLY = "--timing-budget=0.1"

@@ -4,13 +4,12 @@ import math
 import random
 
 import pytest
+from verdict.scripted import follow, judged, trace_of
 
 from torchleak.probe.sampler import next_stride
 from torchleak.support.units import GIB, KIB, MIB
-from torchleak.verdict.curve import curve
 from torchleak.verdict.holes import hole_rate, may_have_holes
-from torchleak.verdict.judge import Limits, judge, should_stop
-from torchleak.verdict.outside import account_for, resident_rate
+from torchleak.verdict.judge import judge
 
 CUDA = ("device_allocated", "device_driver", "pinned", "refusals")
 CACHE = (*CUDA, "held", "stranded", "pooled", "device_reserved", "segments", "flushes")
@@ -26,8 +25,8 @@ def run(count=1000, flat=(), **counters):
 
 
 def verdict(samples):
-    finding, notes = account_for(judge(samples, "steps"), samples)
-    return finding, " ".join(notes)
+    finding = judged(samples, observer="catalogue")
+    return finding, " ".join(finding.notes)
 
 
 def saturating(size, steps):
@@ -61,13 +60,12 @@ def test_a_heap_that_grows_to_fit_inputs_of_changing_size_has_no_holes(seed):
 )
 def test_only_a_little_kept_among_large_temporaries_costs_a_second_run(kept, touched, looks):
     samples = run(heap=lambda n: n * kept, faulted=lambda n: touched * (n >= 4))
-    finding = judge(samples, "steps")
-    assert may_have_holes(finding.counter, finding.growth, samples) is looks
+    assert may_have_holes(judge(trace_of(samples))) is looks
 
 
 def test_resident_growth_that_nothing_accounts_for_is_said_but_is_no_fault():
-    finding, notes = verdict(samples := run(rss=lambda n: n * 100 * KIB))
-    assert (finding.verdict, resident_rate(finding, samples)) == ("clean", 100 * KIB)
+    finding, notes = verdict(run(rss=lambda n: n * 100 * KIB))
+    assert (finding.verdict, finding.resident_bytes_per_step) == ("clean", 100 * KIB)
     assert "grows by 100 KiB a step, which live memory does not account for" in notes
 
 
@@ -78,8 +76,8 @@ def test_a_slow_warm_up_of_resident_memory_is_no_fault():
 
 
 def test_a_leak_that_accounts_for_resident_memory_needs_no_note():
-    finding, notes = verdict(samples := run(rss=lambda n: n * MIB, heap=lambda n: n * MIB))
-    assert (finding.verdict, resident_rate(finding, samples), notes) == ("leak", MIB, "")
+    finding, notes = verdict(run(rss=lambda n: n * MIB, heap=lambda n: n * MIB))
+    assert (finding.verdict, finding.resident_bytes_per_step, notes) == ("leak", MIB, "")
 
 
 def test_host_growth_is_said_beside_a_larger_leak_on_the_device():
@@ -108,7 +106,7 @@ def test_workers_that_copy_their_parent(copied, expected, named):
     if expected == "leak":
         assert finding.counter == "children"
         assert finding.bytes_per_step == pytest.approx((copied(1000) - copied(500)) / 500, rel=0.15)
-        assert curve(samples, finding)[-1][1] == pytest.approx(copied(1000), rel=0.01)
+        assert finding.curve[-1][1] == pytest.approx(copied(1000), rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -120,9 +118,7 @@ def test_workers_that_copy_their_parent(copied, expected, named):
     ],
 )
 def test_an_early_jump_does_not_pass_for_copying_that_slows_down(copied, expected):
-    runs = (run(n, ["children"], copied=copied, processes=lambda n: 1) for n in range(256, 999, 25))
-    last = next(samples for samples in runs if should_stop(samples, 1, Limits()))
-    assert verdict(last)[0].verdict == expected
+    assert follow(children=lambda n: 0, copied=copied, processes=lambda n: 1).verdict == expected
 
 
 def test_a_full_device_is_no_plateau():

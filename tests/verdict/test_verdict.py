@@ -7,27 +7,13 @@ from itertools import accumulate
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from verdict.scripted import follow, judged
 
-from torchleak.probe.sampler import next_stride
 from torchleak.support.units import GIB, KIB, MIB
-from torchleak.verdict.judge import Exhaustion, Limits, exit_code, judge, should_stop
+from torchleak.trace.model import Exhaustion, Limits
+from torchleak.trace.outcomes import exit_code
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
-
-
-def follow(seconds_per_step=0.001, limits=Limits(), **counters):  # noqa: B008
-    counters.setdefault("heap", lambda step: 0)
-    samples = {name: [] for name in ("step", *counters)}
-    step = 0
-    while True:
-        samples["step"].append(step)
-        for name, value_at in counters.items():
-            samples[name].append(int(value_at(step)))
-        stop = should_stop(samples, (step - 1) * seconds_per_step, limits)
-        if stop:
-            return judge(samples, stop)
-        stride = min(next_stride(step), max(1, int(0.25 / seconds_per_step)))
-        step = min(step + stride, limits.max_steps)
 
 
 def first(count, **counters):
@@ -169,14 +155,14 @@ def test_thread_stacks_do_not_count_as_bytes():
 
 @pytest.mark.parametrize(("freed", "verdict"), [(4 * KIB, "clean"), (64 * KIB, "cycle")])
 def test_cycle_needs_more_than_ordinary_garbage(freed, verdict):
-    finding = judge(first(300, freed_heap=lambda step: freed), "quiet")
+    finding = judged(first(300, freed_heap=lambda step: freed), "quiet")
     assert finding.verdict == verdict
     assert finding.bytes_per_step == (freed if verdict == "cycle" else 0)
 
 
 def test_one_large_collection_is_no_cycle():
     assert (
-        judge(first(300, freed_heap=lambda step: GIB * (step == 280)), "quiet").verdict == "clean"
+        judged(first(300, freed_heap=lambda step: GIB * (step == 280)), "quiet").verdict == "clean"
     )
 
 
@@ -191,17 +177,17 @@ def test_precedence():
         ("cycle", cache | stranded | cycle),
         ("leak", cache | stranded | cycle | leak),
     ]:
-        assert judge(first(300, **counters), "budget").verdict == verdict
+        assert judged(first(300, **counters), "budget").verdict == verdict
 
 
 def test_a_large_model_may_strand_a_little():
     samples = first(300, stranded=lambda step: 300 * MIB, held=lambda step: 8 * GIB)
-    finding = judge(samples, "quiet")
+    finding = judged(samples, "quiet")
     assert (finding.verdict, finding.stranded_bytes) == ("clean", 300 * MIB)
 
 
 def test_too_few_steps_is_inconclusive_with_nothing_measured():
-    finding = judge(first(3, heap=lambda step: step * GIB), "ended")
+    finding = judged(first(3, heap=lambda step: step * GIB), "ended")
     assert (finding.verdict, finding.bytes_per_step, finding.steps) == ("inconclusive", None, 3)
 
 
@@ -216,7 +202,7 @@ def test_too_few_steps_is_inconclusive_with_nothing_measured():
 )
 def test_running_out_of_device_memory(counters, stranded, verdict):
     exhaustion = Exhaustion("device", "ran out", stranded=stranded, shortfall=GIB)
-    assert judge(first(2, **counters), "exhausted", exhaustion).verdict == verdict
+    assert judged(first(2, **counters), "ended", exhaustion).verdict == verdict
 
 
 def test_exit_codes_are_those_of_git_bisect():

@@ -1,43 +1,43 @@
 """Hours of scripted readings: when a warning comes, and when none may."""
 
 import random
-import tracemalloc
 
 import msgspec
 import pytest
 
-from torchleak.measuring.process_tree import Room, host_room
+from torchleak.measuring.process_tree import host_room
 from torchleak.measuring.request import Request
-from torchleak.protocol.jobs import Identity, Step
-from torchleak.protocol.messages import Environment, Hello, Raised
-from torchleak.protocol.watching import Sighting
+from torchleak.protocol.jobs import Step
+from torchleak.protocol.messages import Environment, Hello, Raised, Reading
 from torchleak.records.model import Record
 from torchleak.report.watching import Announcer
 from torchleak.report.watching_html import render_page
 from torchleak.support.units import GIB, KIB, MIB
 from torchleak.targets.command import read_command
-from torchleak.verdict.judge import Exhaustion
-from torchleak.verdict.series import Clock, Loop, Pass
+from torchleak.trace.model import Exhaustion, Limits, Room, Series
+from torchleak.trace.steps import Identity, Loop, LoopProgress, StepKind
 from torchleak.watch.job import MOST_PROCESSES, WatchedJob
-from torchleak.watch.process import Rules
-from torchleak.watch.track import Track
+from torchleak.watch.thinning import Thinner
 
 HOUR, BASE, ROOM = 3600, 300 * MIB, Room(16 * GIB)
-TRAINING = Clock("optimizer")
+TRAINING = StepKind("optimizer")
 
 
 class Script:
-    def __init__(self, **rules):
-        self.job = WatchedJob(Request(read_command(["python"], Step())), Rules(**rules))
+    def __init__(self, budget=30, tolerate=None):
+        command = read_command(["python"], Step())
+        self.job = WatchedJob(
+            Request(command, limits=Limits(budget), tolerate=tolerate, is_watched=True)
+        )
         self.job.hear(1, Hello(1, 0, "python"))
         self.job.hear(1, Environment("2.8.0", "3.11", None))
         self.announcer, self.said, self.noise = Announcer(), [], random.Random(0)
 
-    def see(self, time, step, heap, *, pid=1, clock=TRAINING, running=(), **values):
+    def see(self, time, step, heap, *, pid=1, step_kind=TRAINING, running=(), **values):
         heap = BASE + round(heap) + self.noise.randrange(20 * KIB)
         values = {"pass": 1, "python_objects": 0, "resident": heap, **values}
         values = {**values, "step": step, "heap": heap}
-        self.job.hear(pid, Sighting(clock, values, 1000 + time, running, Identity(), GIB))
+        self.job.hear(pid, Reading(step_kind, values, 1000 + time, running, Identity()))
 
     def appraise(self, time, room=ROOM):
         self.state = self.job.appraise(room)
@@ -56,7 +56,7 @@ class Script:
 def in_epochs(length):
     return lambda step: {
         "pass": 1 + step // length,
-        "running": (Pass(None, length - step % length),),
+        "running": (LoopProgress(None, length - step % length),),
     }
 
 
@@ -92,7 +92,7 @@ def test_a_healthy_job_gets_no_warning(name):
     heap, more = HEALTHY[name]
     script = Script().run(600, heap, pace=0.02, more=more, looks=120)
     assert script.said == []
-    assert script.job.conclude(ROOM, 0).record.verdict in ("clean", "bounded")
+    assert script.job.appraise(ROOM, 0).record.verdict in ("clean", "bounded")
 
 
 def test_a_leak_under_the_sawtooth_of_epochs():
@@ -110,7 +110,7 @@ def test_growth_that_starts_after_six_hours():
         script.appraise(second)
     ((time, _),) = script.said
     assert 20 <= time <= 45
-    record = script.job.conclude(ROOM, -9).record
+    record = script.job.appraise(ROOM, -9).record
     assert (record.verdict, record.steps) == ("leak", 6 * HOUR + 59)
     assert record.bytes_per_step == pytest.approx(MIB, rel=0.1)
     assert record.curve[-1][1] == pytest.approx(59 * MIB, rel=0.1)
@@ -125,13 +125,13 @@ def test_a_slow_leak_is_found_once_it_amounts_to_something():
 def test_a_warning_is_withdrawn_when_a_cache_is_full():
     script = Script().run(200, lambda step: min(step, 60) * MIB)
     assert ["withdrawn" in text for _, text in script.said] == [False, True]
-    assert script.job.conclude(ROOM, 0).record.verdict == "bounded"
+    assert script.job.appraise(ROOM, 0).record.verdict == "bounded"
 
 
 def test_growth_is_not_followed_while_memory_runs_out():
     script = Script()
     for step in range(40):
-        script.see(step / 10, step, 0, device_allocated=step * 30 * MIB)
+        script.see(step / 10, step, 0, device_allocated=step * 30 * MIB, device_room=GIB)
         script.appraise(step / 10)
     assert script.said[0][0] < 2 and "device is full in about 3 seconds" in script.said[0][1]
 
@@ -156,8 +156,8 @@ def test_ranks_fill_one_host_together():
 
 @pytest.mark.parametrize(("seconds_left", "warnings"), [(100, 0), (10 * HOUR, 1)])
 def test_loading_data_is_no_leak_if_it_fits(seconds_left, warnings):
-    loop = Loop("train.py", 3, gathers=True, has_sequel=True)
-    where = {"clock": Clock("loop", loop), "running": (Pass(loop, seconds_left),)}
+    loop = Loop("train.py", 3, has_sequel=True)
+    where = {"step_kind": StepKind("loop", loop), "running": (LoopProgress(loop, seconds_left),)}
     assert len(Script().run(90, lambda step: step * MIB, more=lambda step: where).said) == warnings
 
 
@@ -168,20 +168,23 @@ def test_tolerated_growth_and_descriptors():
 
 
 def test_memory_is_bounded_in_readings_and_in_processes():
-    track, sizes = Track(TRAINING), []
-    tracemalloc.start()
-    for step in range(4001):
-        track.add({"step": step, "pass": 1, "heap": step % 7}, step)
-        if step in (2000, 4000):
-            sizes.append(tracemalloc.get_traced_memory()[0])
-    tracemalloc.stop()
-    assert sizes[1] - sizes[0] < 80 * KIB  # one more tier for each doubling
-    assert track.whole().samples["step"][0] == 0 and track.whole().steps == 4000
+    series, rows = Series(TRAINING), []
+    thinner = Thinner(series)
+    for step in range(32_001):
+        series.add({"step": step, "pass": 1, "heap": step % 7}, step)
+        thinner.after_reading()
+        rows.append(len(series.times))
+    assert max(rows) - max(rows[:16_000]) < 200  # as many more for each doubling
+    assert (series.samples["step"][0], series.steps, series.deepest_falls) == (
+        0,
+        32_000,
+        {"heap": 6},
+    )
 
     script = Script().run(40, lambda step: step * MIB)
     for pid in range(2, 1000):
         script.see(100 + pid, 0, 0, pid=pid)
-    assert len(script.job.processes) == MOST_PROCESSES and 1 in script.job.processes
+    assert len(pids := [p.pid for p in script.job.trace.processes]) == MOST_PROCESSES and 1 in pids
 
 
 @pytest.mark.parametrize(
@@ -205,21 +208,28 @@ def test_the_room_under_a_cgroup_above_ours(tmp_path, membership, folder, files)
 
 @pytest.mark.parametrize("seed", range(12))
 def test_any_readings_give_a_record_and_a_page(seed):
-    """Lost readings, several clocks, jumps, and a device that comes late."""
+    """Lost readings, several kinds of step, jumps, and a device that comes late."""
     chance, script = random.Random(seed), Script(budget=2)
-    outer = Loop("train.py", 1, gathers=seed % 5 == 0)
+    outer = Loop("train.py", 1, has_sequel=seed % 5 == 0)
     inner = Loop("train.py", 2, outer)
-    clocks = [Clock("loop", outer), Clock("loop", inner), Clock("model", inner), TRAINING]
-    steps, heap = dict.fromkeys(chance.sample(clocks, 1 + seed % 4), seed % 3), 0
+    step_kinds = [
+        StepKind("loop", outer),
+        StepKind("loop", inner),
+        StepKind("model", inner),
+        TRAINING,
+    ]
+    steps, heap = dict.fromkeys(chance.sample(step_kinds, 1 + seed % 4), seed % 3), 0
     for time in range(chance.choice([1, 3, 8, 90])):
-        clock = chance.choice(list(steps))
+        step_kind = chance.choice(list(steps))
         heap += chance.choice([0, MIB, 9 * MIB, -MIB * (seed % 2)])
         device = {"device_allocated": abs(heap)} if time > 5 else {}
-        script.see(time, steps[clock], heap, clock=clock, **{"pass": 1 + time // 9}, **device)
-        steps[clock] += chance.choice([1, 1, 30])
+        script.see(
+            time, steps[step_kind], heap, step_kind=step_kind, **{"pass": 1 + time // 9}, **device
+        )
+        steps[step_kind] += chance.choice([1, 1, 30])
         script.appraise(time)
     full = Exhaustion("device", "ran out of memory", GIB, MIB * (seed % 2))
     script.job.hear(1, Raised("full", exhaustion=full if seed % 3 == 0 else None))
-    state = script.job.conclude(ROOM, chance.choice([0, 1, -9]))
+    state = script.job.appraise(ROOM, chance.choice([0, 1, -9]))
     record = msgspec.json.decode(msgspec.json.encode(state.record), type=Record)
     assert f"<strong>{record.verdict}" in render_page(record, state)

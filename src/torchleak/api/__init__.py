@@ -7,13 +7,16 @@ from dataclasses import replace
 from typing import Literal
 
 from torchleak.api.holders import search_between_calls
-from torchleak.api.one_step import measure_calls
 from torchleak.api.recorders import without_recorders
-from torchleak.api.report import LeakError, Report, holders_of
-from torchleak.api.whole_run import WholeRun, device_in_use
+from torchleak.api.recording import device_in_use, record_calls
+from torchleak.api.report import LeakError, Report, holders_of, make_report
+from torchleak.api.whole_run import WholeRun
 from torchleak.probe.devices import DeviceAbsent
 from torchleak.probe.program.imports import no_waiting_afterwards
-from torchleak.verdict.judge import MIN_STEPS, Limits, Verdict
+from torchleak.trace.model import Limits, Policy
+from torchleak.trace.outcomes import Outcome
+from torchleak.verdict.judge import judge
+from torchleak.verdict.thresholds import MIN_STEPS
 
 __all__ = ["LeakError", "Report", "assert_no_leak", "check"]
 
@@ -41,7 +44,7 @@ def check(
 def assert_no_leak(
     step: Callable[[], object],
     *,
-    allow: Collection[Verdict] = (),
+    allow: Collection[Outcome] = (),
     device: DeviceName | None = None,
     budget: float = Limits.budget,
     steps: int = Limits.max_steps,
@@ -70,21 +73,23 @@ def _check(
 ) -> Report:
     _refuse_bad_arguments(step, device, limits, tolerate)
     importlib.import_module("torch")
+    policy = Policy("api", limits, tolerate)
     with without_recorders(), no_waiting_afterwards():
         try:
-            with WholeRun(step, device, limits, tolerate) as run:
-                report = run.measure(find_holders=find_holders)
-                if report and find_holders and report.verdict == "leak":
-                    return replace(report, holders=holders_of(report, run.holders(report)))
-            if report:
-                return report
-            done, device = (1, device) if device else (0, device_in_use())
-            report = measure_calls(step, device, limits, tolerate, done=done)
+            with WholeRun(step, policy, device) as run:
+                if trace := run.record(find_holders=find_holders):
+                    report = make_report(trace, judge(trace))
+                    has_holders = find_holders and report.verdict == "leak"
+                    return replace(
+                        report, holders=holders_of(report, run.holders() if has_holders else ())
+                    )
+            trace = record_calls(step, policy, device or device_in_use(), done=int(bool(device)))
         except DeviceAbsent as absent:
-            reason = str(absent).partition("; --device")[0]
-            return Report("unsupported", reason, device=device or device_in_use())
+            return Report("unsupported", absent.cause, device=device or device_in_use())
+        verdict = judge(trace)
+        report = make_report(trace, verdict)
         if find_holders and report.verdict == "leak":
-            return replace(report, holders=holders_of(report, search_between_calls(step, report)))
+            return replace(report, holders=holders_of(report, search_between_calls(step, verdict)))
         return report
 
 

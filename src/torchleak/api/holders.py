@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from torchleak.protocol.findings import GrowingObject
 from torchleak.support.units import MIB
-from torchleak.verdict.judge import Finding
+from torchleak.verdict.model import Verdict
 
 _LONGEST_STRIDE, _MOST_BYTES = 100, 64 * MIB
 
@@ -14,15 +14,15 @@ _LONGEST_STRIDE, _MOST_BYTES = 100, 64 * MIB
 class Search:
     """Is told of steps, and takes its censuses among them."""
 
-    def __init__(self, work: Callable[[], object], finding: Finding) -> None:
+    def __init__(self, work: Callable[[], object], verdict: Verdict) -> None:
         # These import torch, which the package must load without.
         from torchleak.probe.explain.roots import Root
         from torchleak.probe.explain.search import CENSUSES, HolderSearch
 
         given = Root("callable", "user", {"step": work}, scope="reached from the callable")
-        self._search = HolderSearch(finding.counter or "", [given])
-        by_size = _MOST_BYTES // (finding.bytes_per_step or 1)
-        self._stride = max(1, min(finding.steps // 8, _LONGEST_STRIDE, by_size))
+        self._search = HolderSearch(verdict.faults[0].counter, [given])
+        by_size = _MOST_BYTES // (verdict.faults[0].bytes_per_step or 1)
+        self._stride = max(1, min(verdict.steps // 8, _LONGEST_STRIDE, by_size))
         self._step, self._last_step = -1, (CENSUSES - 1) * self._stride
         self.found: list[GrowingObject] = []
 
@@ -43,8 +43,8 @@ class Search:
         gc.unfreeze()
 
 
-def search_between_calls(step: Callable[[], object], finding: Finding) -> list[GrowingObject]:
-    with contextlib.closing(Search(step, finding)) as search:
+def search_between_calls(step: Callable[[], object], verdict: Verdict) -> list[GrowingObject]:
+    with contextlib.closing(Search(step, verdict)) as search:
         # The verdict stands if the step has used up its input, or the memory.
         with contextlib.suppress(Exception):
             while search.tick():

@@ -1,16 +1,17 @@
 """What the API answers."""
 
 import os
-import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
+from torchleak.answer.fields import Answer, answer, describe_process, findings
 from torchleak.protocol.findings import GrowingObject
 from torchleak.support.units import format_bytes
-from torchleak.verdict.curve import curve
-from torchleak.verdict.judge import BYTE_COUNTERS, COUNTERS, Finding, Samples, exit_code
-from torchleak.verdict.outside import resident_rate
+from torchleak.trace.counters import BYTE_COUNTERS, COUNTERS
+from torchleak.trace.model import Trace
+from torchleak.trace.outcomes import exit_code
+from torchleak.verdict.model import Verdict
 
 _CURVE_POINTS_SHOWN = 6
 _MOST_HOLDERS, _LEAST_SHARE = 3, 0.02
@@ -32,13 +33,12 @@ class Holder:
 
 
 @dataclass(frozen=True)
-class Report(Finding):
+class Report(Answer):
     """The fields of `torchleak check --json`. `str()` gives them as text."""
 
     device: str = "cpu"
-    curve: list[tuple[int, int]] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    resident_bytes_per_step: int | None = None
+    faults: list[dict[str, Any]] = field(default_factory=list)
+    allowances: list[dict[str, Any]] = field(default_factory=list)
     step_source: str | None = None
     """`function` where a call was the step; otherwise what ended the steps inside it."""
     processes: list[dict[str, Any]] = field(default_factory=list)
@@ -72,31 +72,30 @@ class LeakError(AssertionError):
         self.report = report
 
 
-def make_report(
-    finding: Finding, samples: Samples, device: str, source: str, notes: Sequence[str]
-) -> Report:
-    verdict = {"verdict": finding.verdict, "bytes_per_step": finding.bytes_per_step}
+def make_report(trace: Trace, verdict: Verdict) -> Report:
+    assert verdict.process and verdict.series
+    said, source = answer(trace, verdict), verdict.series.step_kind.source
+    if "python_objects" in verdict.samples:
+        seen = "counted, from one in 4 steps, but " if source == "scenario" else ""
+        said.notes.append(
+            f"Python's small objects are {seen}not weighed; start Python with PYTHONMALLOC=malloc "
+            "to weigh them."
+        )
+    fields: dict[str, Any] = vars(said) | findings(verdict)
+    source = "function" if source == "scenario" else source
     return Report(
-        **{**asdict(finding), "reason": _with_keywords(finding.reason)},
-        device=device,
-        curve=curve(samples, finding),
-        notes=[_with_keywords(note) for note in notes],
-        resident_bytes_per_step=resident_rate(finding, samples),
+        **fields,
+        device=verdict.process.device,
         step_source=source,
-        processes=[{"role": "main", "rank": None, "pid": os.getpid(), **verdict}],
+        processes=[describe_process(trace, verdict, verdict) | {"step_source": source}],
     )
 
 
-def holders_of(finding: Finding, growing: Sequence[GrowingObject]) -> list[Holder]:
+def holders_of(report: Report, growing: Sequence[GrowingObject]) -> list[Holder]:
     """Nothing is let go of here, so what lies behind a holder in C++ has no weight."""
-    least = _LEAST_SHARE * (finding.bytes_per_step or 0)
+    least = _LEAST_SHARE * (report.bytes_per_step or 0)
     return [
         Holder(row.chain, row.scope, *((row.kept_at.file, row.kept_at.line) if row.kept_at else ()))
         for row in growing
         if row.visible >= least or row.graph_nodes
     ][:_MOST_HOLDERS]
-
-
-def _with_keywords(text: str) -> str:
-    """An option of the command is a keyword argument here."""
-    return re.sub(r"--(budget|steps|min-steps)\b", lambda m: m[1].replace("-", "_") + "=", text)

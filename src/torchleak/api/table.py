@@ -1,9 +1,12 @@
 """Readings that are kept in the very heap that they measure."""
 
+import time
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from itertools import compress
 
-from torchleak.verdict.judge import Samples
+from torchleak.trace.model import Series
+from torchleak.trace.steps import SOURCES, StepKind
 
 
 class Table:
@@ -12,21 +15,27 @@ class Table:
     def __init__(self, rows: int) -> None:
         self._rows, self._count = rows, 0
         self._columns: dict[str, array[int]] = {}
-
-    @property
-    def samples(self) -> Samples:
-        return {name: memoryview(column)[: self._count] for name, column in self._columns.items()}
+        self._sources, self._times = bytearray(rows), array("d", [0]) * rows
 
     @property
     def is_full(self) -> bool:
         return self._count == self._rows
 
-    def add(self, reading: Mapping[str, int]) -> None:
+    def add(self, step_kind: StepKind, reading: Mapping[str, int]) -> None:
         self._columns = self._columns or {name: array("q", [0]) * self._rows for name in reading}
         for name, column in self._columns.items():
             column[self._count] = reading[name]
+        self._sources[self._count] = SOURCES.index(step_kind.source)
+        self._times[self._count] = time.monotonic()
         self._count += 1
 
-    def readings(self) -> Iterator[dict[str, int]]:
-        for row in range(self._count):
-            yield {name: column[row] for name, column in self._columns.items()}
+    def series(self) -> list[Series]:
+        """Copies, which must be gone by the next reading."""
+        sources, found = self._sources[: self._count], []
+        for source in dict.fromkeys(sources):
+            is_own = [each == source for each in sources]
+            samples = {name: [*compress(column, is_own)] for name, column in self._columns.items()}
+            found.append(
+                Series(StepKind(SOURCES[source]), samples, [*compress(self._times, is_own)])
+            )
+        return found

@@ -48,7 +48,7 @@ from torchleak.support.server import open_server
 from torchleak.support.text import printable
 from torchleak.sweep.timer import Timer
 from torchleak.targets.catalogue import IMPORT_TORCH
-from torchleak.verdict.judge import Limits
+from torchleak.trace.model import Limits
 
 AsvCommand = Callable[[], int | None]
 """asv's own command, which returns its exit code."""

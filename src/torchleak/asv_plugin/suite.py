@@ -12,7 +12,7 @@ from torchleak.records.model import TIMING_METHOD, Entry, Record, Timing
 from torchleak.support.estimate import RESIDENT_NOISE, Estimate
 from torchleak.targets.catalogue import IMPORT_TORCH, catalogue
 from torchleak.targets.target import DEVICES, Target
-from torchleak.verdict.judge import METHOD
+from torchleak.trace.outcomes import METHOD
 
 _GPUS = tuple(device for device in DEVICES if device != "cpu")
 _COMPUTING = tuple(device for device in DEVICES if device != "nullcuda")

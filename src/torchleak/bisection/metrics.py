@@ -12,8 +12,8 @@ from torchleak.history.observation import Metric, Observation, observe
 from torchleak.measuring.archive import Archive
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.peaks import measure_peak
-from torchleak.measuring.reading import Result
 from torchleak.measuring.request import Request
+from torchleak.measuring.results import Result
 from torchleak.measuring.stepping import Stepping, at_timing_size, find_stepping
 from torchleak.measuring.turns import time_in_turns
 from torchleak.records.model import Record

@@ -6,18 +6,26 @@ from pathlib import Path
 
 from torchleak.cli.console import notify, show
 from torchleak.cli.folders import choose_file
-from torchleak.cli.options import add_request_options, add_torch_options, read_request, read_torch
+from torchleak.cli.options import (
+    add_request_options,
+    add_torch_options,
+    add_trace_option,
+    read_request,
+    read_torch,
+)
 from torchleak.cli.verdicts import (
+    mask_for,
     open_archive,
-    point_to_peak,
     print_answer,
     show_workload_output,
+    trace_path,
 )
 from torchleak.measuring.measurer import Measurer
-from torchleak.measuring.reading import Result
+from torchleak.measuring.results import Result
+from torchleak.measuring.trace_file import encode_trace
 from torchleak.report.finding import as_json, record_lines
 from torchleak.support.files import write_atomically
-from torchleak.verdict.judge import exit_code
+from torchleak.trace.outcomes import exit_code
 
 _PLOT = "torchleak.png"
 
@@ -25,6 +33,7 @@ _PLOT = "torchleak.png"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_request_options(parser)
     add_torch_options(parser)
+    add_trace_option(parser)
     parser.add_argument(
         "--plot",
         nargs="?",
@@ -41,16 +50,20 @@ def run(options: argparse.Namespace) -> int:
     plot = options.plot and choose_file("--plot", options.plot, _PLOT, ".png", ".svg", ".pdf")
     if plot:
         request = dataclasses.replace(request, segments=True)
+    saved = trace_path(options)
     archive = open_archive(options, request.target)
     with Measurer(read_torch(options)) as measurer:
         result = measurer.verdict(request)
     archive.keep(result.record)
-    result = point_to_peak(result)
     show_workload_output(result, request.target)
     if options.json:
         print_answer(as_json(result.record), request)
     else:
         show(record_lines(result.record))
+    if saved and result.trace:
+        content = encode_trace(result.trace, request.undoing.undone, mask_for(request.target))
+        write_atomically(saved.resolve(), content)
+        notify(f"Trace: {saved}")
     if plot:
         _plot(result, plot)
     return exit_code(result.record.verdict)

@@ -11,7 +11,6 @@ from torchleak.cli.options import add_request_options, add_torch_options, read_r
 from torchleak.cli.verdicts import (
     mask_for,
     open_archive,
-    point_to_peak,
     print_answer,
     show_workload_output,
 )
@@ -24,7 +23,7 @@ from torchleak.report.finding import record_lines
 from torchleak.support.errors import UsageError
 from torchleak.support.files import write_atomically
 from torchleak.targets.target import Target
-from torchleak.verdict.judge import exit_code
+from torchleak.trace.outcomes import exit_code
 
 _PAGE = "torchleak-explain.html"
 
@@ -59,7 +58,6 @@ def run(options: argparse.Namespace) -> int:
     with Measurer(read_torch(options)) as measurer:
         result = measurer.verdict(request)
         archive.keep(result.record)
-        result = point_to_peak(result)
         show_workload_output(result, request.target)
         if not options.json:
             show(record_lines(result.record))

@@ -16,6 +16,7 @@ from torchleak.support.errors import TorchleakError
 COMMANDS = {
     "check": "say whether a scenario or script leaks",
     "watch": "run a job once, to its own end, and warn before it runs out of memory",
+    "replay": "judge a saved trace again, without the program",
     "explain": "show which line allocates the kept memory, and who holds it",
     "peak": "show what fills the device at the peak, and what fits",
     "bisect": "find the releases that have a leak, and what to pin",

@@ -21,7 +21,8 @@ from torchleak.targets.command import python_of
 from torchleak.targets.load import load_target
 from torchleak.targets.step import HOOKS, parse_step
 from torchleak.targets.target import DEVICES, SIZES
-from torchleak.verdict.judge import MIN_STEPS, Limits
+from torchleak.trace.model import Limits
+from torchleak.verdict.thresholds import MIN_STEPS
 
 _MOST_STEPS = 1_000_000
 
@@ -129,6 +130,12 @@ def add_step_option(parser: argparse.ArgumentParser) -> None:
 
 def add_machine_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--machine", metavar="NAME", help="store results under this name")
+
+
+def add_trace_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--save-trace", type=Path, metavar="FILE", help="keep the readings, for `torchleak replay`"
+    )
 
 
 def add_torch_options(parser: argparse.ArgumentParser) -> None:

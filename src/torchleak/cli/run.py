@@ -33,7 +33,7 @@ from torchleak.sweep.plan import (
 from torchleak.sweep.runner import SweepOptions, sweep
 from torchleak.sweep.slurm.settings import parse_setting
 from torchleak.targets.target import DEVICES
-from torchleak.verdict.judge import Limits
+from torchleak.trace.model import Limits
 
 _BRIEF_TIMING_SECONDS = 4.0
 

@@ -1,16 +1,16 @@
 """What `check`, `explain` and `bisect` do with a result besides printing it."""
 
 import argparse
-import dataclasses
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
-
-import msgspec
 
 from torchleak.cli.console import mask_streams, notify, print_json
 from torchleak.measuring.archive import LenientArchive
-from torchleak.measuring.reading import Result
 from torchleak.measuring.request import Request
+from torchleak.measuring.results import Result
+from torchleak.measuring.trace_file import is_trace
+from torchleak.support.errors import UsageError
 from torchleak.support.masking import Mask
 from torchleak.support.secrets.files import related_files
 from torchleak.targets.target import Target
@@ -34,14 +34,14 @@ def open_archive(options: argparse.Namespace, target: Target) -> LenientArchive:
     return LenientArchive(options.machine, options.results, mask_for(target))
 
 
-def point_to_peak(result: Result) -> Result:
-    """For a program that ran out of memory with no growth."""
-    record = result.record
-    if result.ran_out_of not in ("host", "device") or record.verdict == "leak":
-        return result
-    note = "`torchleak peak`, on the same program and device, shows what filled the memory."
-    record = msgspec.structs.replace(record, notes=[*record.notes, note])
-    return dataclasses.replace(result, record=record)
+def trace_path(options: argparse.Namespace) -> Path | None:
+    """Checked before the run. An earlier trace is replaced, and any other file refused."""
+    path: Path | None = options.save_trace
+    if path and (path.is_dir() or not path.parent.is_dir()):
+        raise UsageError(f"--save-trace {path}: name a file in a folder that exists")
+    if path and path.is_file() and path.stat().st_size and not is_trace(path):
+        raise UsageError(f"--save-trace {path}: that file exists and is no trace; name another")
+    return path
 
 
 def show_workload_output(result: Result, target: Target) -> None:

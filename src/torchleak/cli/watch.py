@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -15,15 +16,17 @@ from torchleak.cli.options import (
     add_device_option,
     add_step_option,
     add_torch_options,
+    add_trace_option,
     any_size,
     positive_seconds,
     read_torch,
 )
 from torchleak.cli.undoing import tell_what_was_undone
-from torchleak.cli.verdicts import mask_for
+from torchleak.cli.verdicts import mask_for, trace_path
 from torchleak.measuring.availability import why_absent
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
+from torchleak.measuring.trace_file import encode_trace
 from torchleak.measuring.undoing import Undoing
 from torchleak.records.privacy import anonymous
 from torchleak.report.finding import as_json
@@ -34,8 +37,8 @@ from torchleak.support.files import write_atomically
 from torchleak.support.masking import Mask
 from torchleak.targets.load import load_target
 from torchleak.targets.step import parse_step
-from torchleak.watch.job import State
-from torchleak.watch.process import Rules
+from torchleak.trace.model import Limits
+from torchleak.watch.job import JobState
 from torchleak.watch.relay import end_like
 from torchleak.watch.running import watch
 
@@ -52,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--budget",
         type=positive_seconds,
-        default=Rules.budget,
+        default=30.0,
         metavar="SECONDS",
         help="warn of growth that has lasted this long, or sooner if memory is about to run out "
         "(default: %(default)g)",
@@ -64,6 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--keep-writes", action="store_true", help="on nullcuda too, where they are undone")
     add_capacity_option(parser)
     add_torch_options(parser)
+    add_trace_option(parser)
     parser.set_defaults(target=None)
 
 
@@ -77,19 +81,25 @@ def run(options: argparse.Namespace) -> int:
     outputs = _Outputs(
         options.report and choose_file("--report", options.report, "", ".json"),
         options.html and choose_file("--html", options.html, "", ".html", ".htm"),
+        trace_path(options),
         mask_for(target),
         options.undoing,
     )
     if reason := why_absent(options.device):
         raise Unavailable(reason)
-    rules = Rules(options.budget, options.tolerate, is_told=bool(step.source))
     with Measurer(read_torch(options)) as measurer:
         request = Request(
-            target, options.device, capacity=options.capacity, undoing=options.undoing
+            target,
+            options.device,
+            capacity=options.capacity,
+            limits=Limits(options.budget),
+            tolerate=options.tolerate,
+            is_watched=True,
+            undoing=options.undoing,
         )
         interpreter = measurer.interpreter(request)
         is_named = bool(options.torch or options.python)
-        status = watch(request, rules, interpreter, outputs.show, is_named=is_named)
+        status = watch(request, interpreter, outputs.show, is_named=is_named)
     if status < 0 and not options.undoing.refusals:  # nothing is said after `end_like`
         tell_what_was_undone(options.undoing, with_the_answer=False)
     return TorchleakError.exit_code if options.undoing.refusals else end_like(status)
@@ -97,17 +107,23 @@ def run(options: argparse.Namespace) -> int:
 
 class _Outputs:
     def __init__(
-        self, report: Path | None, page: Path | None, mask: Mask, undoing: Undoing
+        self,
+        report: Path | None,
+        page: Path | None,
+        trace: Path | None,
+        mask: Mask,
+        undoing: Undoing,
     ) -> None:
         self._report, self._page, self._mask, self._undoing = report, page, mask, undoing
+        self._trace = trace
         self._announcer = Announcer()
         self._written_at = -math.inf
-        self._verdicts: list[str] = []
+        self._verdicts: Sequence[str] = []
         self._unwritable: set[Path] = set()
 
-    def show(self, state: State) -> None:
+    def show(self, state: JobState) -> None:
         now = time.monotonic()
-        verdicts = [process.fields["verdict"] for process in state.processes]
+        verdicts = [own.outcome for own in state.verdict.processes]
         pause = min(max((now - state.started) * _SHARE_OF_ITS_AGE, _SHORTEST_PAUSE), _LONGEST_PAUSE)
         news = list(self._announcer.news(state, now))
         is_due = news or verdicts != self._verdicts or now - self._written_at >= pause
@@ -117,7 +133,7 @@ class _Outputs:
         for text in news:
             notify(f"torchleak: {text}")
 
-    def _write(self, state: State) -> None:
+    def _write(self, state: JobState) -> None:
         name = self._mask.identifier(state.record.scenario)
         named = msgspec.structs.replace(state.record, scenario=name)
         record = anonymous(named, self._mask)
@@ -127,6 +143,9 @@ class _Outputs:
             self._keep(self._report, json.dumps(fields) + "\n")
         if self._page:
             self._keep(self._page, render_page(record, state))
+        if self._trace:
+            saved = encode_trace(state.trace, self._undoing.undone, self._mask.with_own_note())
+            self._keep(self._trace, saved.decode())
 
     def _keep(self, path: Path, text: str) -> None:
         try:

@@ -8,7 +8,7 @@ from torchleak.protocol.findings import Cycle, Survey, Tensors
 from torchleak.records.model import Record
 from torchleak.support.units import format_bytes
 from torchleak.targets.target import Target
-from torchleak.verdict.judge import BYTE_COUNTERS
+from torchleak.trace.counters import BYTE_COUNTERS
 
 # Below this, a part of the leak may be no more than the error of the two runs.
 SIZEABLE_SHARE = 0.2

@@ -12,8 +12,8 @@ from torchleak.explain.rerun import LEAST_TIMEOUT, InspectionSupervisor
 from torchleak.explain.sites import growing_sites, pinning_sites
 from torchleak.measuring.failures import why_it_failed
 from torchleak.measuring.measurer import Measurer
-from torchleak.measuring.reading import Result, Subject
 from torchleak.measuring.request import Request
+from torchleak.measuring.results import Result, Subject
 from torchleak.measuring.supervisor import M
 from torchleak.protocol.findings import AllocationTrace, Cycles, Pins, ReachedStep, Survey
 from torchleak.protocol.inspections import Inspect, Inspection
@@ -21,7 +21,9 @@ from torchleak.protocol.messages import Final
 from torchleak.records.model import Record
 from torchleak.support.progress import log
 from torchleak.support.units import format_bytes
-from torchleak.verdict.judge import BYTE_COUNTERS, CYCLE_BYTES, FAULTS, MIN_STEPS
+from torchleak.trace.counters import BYTE_COUNTERS
+from torchleak.trace.outcomes import FAULTS
+from torchleak.verdict.thresholds import CYCLE_BYTES, MIN_STEPS
 from torchleak.verdict.trend import late_rate
 
 _HOST_COUNTERS = ("heap", "mapped", "resident")
@@ -219,7 +221,7 @@ class _Investigation:
         budget = self._request.limits.budget * (_PATIENCE_FOR_PASSES if self._in_passes else 1)
         plan = tuple(marks), self._counter, self._cycle, budget
         job = InspectionSupervisor(self._request, subject, self._earlier_programs)
-        self._measurer.run(Inspect(what, subject.clock, subject.process, *plan), job)
+        self._measurer.run(Inspect(what, subject.step_kind, subject.process, *plan), job)
         return job
 
     def _inspect(self, topic: str, what: Inspection, marks: list[int], kind: type[M]) -> M | None:

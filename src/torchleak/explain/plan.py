@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from torchleak.support.units import KIB, MIB
-from torchleak.verdict.judge import BYTE_COUNTERS, Samples
-from torchleak.verdict.trend import WARM_UP_STEPS
+from torchleak.trace.counters import BYTE_COUNTERS, Samples
+from torchleak.verdict.thresholds import WARM_UP_STEPS
 
 WINDOWS = 4
 # Round numbers, so that each window holds a periodic task equally often.

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from torchleak.environments.cache import use_extras
 from torchleak.environments.interpreter import Interpreter
-from torchleak.measuring.reading import Subject
 from torchleak.measuring.request import Request
+from torchleak.measuring.results import Subject
 from torchleak.measuring.supervisor import Supervisor
 from torchleak.protocol.findings import ReachedStep
 from torchleak.protocol.inspections import MayInspect, MemrayLocation, MemrayWanted
@@ -40,7 +40,7 @@ class InspectionSupervisor(MemraySupervisor):
 
     def __init__(self, request: Request, subject: Subject, earlier: int) -> None:
         """`earlier` is how many of the command's programs took steps before that one."""
-        super().__init__(request, repeats=subject.clock.source == "run")
+        super().__init__(request, repeats=subject.step_kind.source == "run")
         self._earlier = earlier
 
     def hear(self, pid: int, message: Message) -> Reply | None:

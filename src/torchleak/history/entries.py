@@ -10,7 +10,7 @@ from torchleak.history.observation import Metric, Observation
 from torchleak.records.model import TIMING_METHOD, Entry, Timing, best
 from torchleak.releases.table import is_release
 from torchleak.targets.target import DEVICES, Target
-from torchleak.verdict.judge import METHOD
+from torchleak.trace.outcomes import METHOD
 
 Place = tuple[str, str | None, str, str | None]
 """How a Key begins: scenario, variant, device and release."""

@@ -8,7 +8,8 @@ from typing import Literal
 from torchleak.records.model import Record
 from torchleak.support.estimate import LEAST_CHANGE, Estimate
 from torchleak.support.units import KIB
-from torchleak.verdict.judge import BYTE_COUNTERS, CONCLUSIVE, COUNTERS, FAULTS
+from torchleak.trace.counters import BYTE_COUNTERS, COUNTERS
+from torchleak.trace.outcomes import CONCLUSIVE, FAULTS
 
 Metric = Literal["leak", "peak", "time"]
 

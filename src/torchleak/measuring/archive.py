@@ -1,5 +1,7 @@
 """Where this machine's measurements are kept, and which of them still answer a request."""
 
+import functools
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from torchleak.records.privacy import anonymous
 from torchleak.records.store import RecordStore
 from torchleak.support.masking import Mask
 from torchleak.support.paths import cache_dir, results_dir
-from torchleak.support.progress import log
+from torchleak.support.progress import OnceLog
 from torchleak.support.text import encodable
 
 
@@ -66,7 +68,7 @@ class LenientArchive(Archive):
     def __init__(self, machine: str | None, results: Path | None, mask: Mask) -> None:
         super().__init__(machine, results)
         self._mask = mask
-        self._said: set[str] = set()
+        self._warn_once = functools.partial(OnceLog().say, level=logging.WARNING)
 
     def keep(self, entry: Entry) -> None:
         if not entry.build:
@@ -82,14 +84,9 @@ class LenientArchive(Archive):
                 causes.append(f"{error.strerror or error} at {error.filename or store.root}")
             else:
                 if causes:
-                    self._say_once(
+                    self._warn_once(
                         f"{causes[0]}, so the record is kept in {store.root}. "
                         "--results FOLDER names another folder."
                     )
                 return
-        self._say_once(f"The verdict could not be stored: {'; '.join(causes)}.")
-
-    def _say_once(self, warning: str) -> None:
-        if warning not in self._said:
-            self._said.add(warning)
-            log.warning(warning)
+        self._warn_once(f"The verdict could not be stored: {'; '.join(causes)}.")

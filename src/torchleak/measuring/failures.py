@@ -2,10 +2,9 @@
 
 import signal
 
+from torchleak.answer.reasons import NAME_A_STEP
 from torchleak.measuring.supervisor import Supervisor
 from torchleak.protocol.messages import Environment, Hello, Raised
-
-NAME_A_STEP = "name one with --step MODULE:FUNCTION or --loop FILE:LINE"
 
 
 def uncaught(job: Supervisor) -> Raised | None:
@@ -18,14 +17,6 @@ def uncaught(job: Supervisor) -> Raised | None:
     elif job.status == 0 and not job.is_stopping:
         raised = []
     return next((each for each in raised if each.exhaustion), raised[0] if raised else None)
-
-
-def was_killed(job: Supervisor) -> bool:
-    """With a SIGKILL that was not ours. A shell or a launcher only reports it."""
-    if raised := uncaught(job):
-        return raised.child_was_killed
-    is_ours = job.is_stopping or job.killed_for == "refusal"
-    return not is_ours and job.status in (-signal.SIGKILL, 128 + signal.SIGKILL)
 
 
 def why_it_failed(job: Supervisor, steps: int | None = None) -> str:

@@ -4,17 +4,16 @@ import dataclasses
 import time
 from collections.abc import Callable
 
-from torchleak.measuring.process_tree import host_room
-from torchleak.measuring.reading import Result
+from torchleak.answer.notes import MMAP_THRESHOLD
 from torchleak.measuring.request import Request
 from torchleak.measuring.supervisor import Supervisor
 from torchleak.protocol.holes import Followed, FollowResident
 from torchleak.protocol.jobs import Task
 from torchleak.support.progress import log
-from torchleak.support.units import KIB, MIB, format_bytes
-from torchleak.verdict.holes import Holes, hole_rate, may_have_holes
-from torchleak.verdict.judge import Samples
-from torchleak.verdict.trend import late_rate
+from torchleak.support.units import KIB, MIB
+from torchleak.trace.model import PlainRun, Trace
+from torchleak.verdict.holes import hole_rate, is_remedy, may_have_holes
+from torchleak.verdict.model import Verdict
 
 Run = Callable[[Task, Supervisor], None]
 
@@ -23,54 +22,51 @@ _MOST_BYTES = 512 * MIB
 # Python to the next. A scenario is always forked from the same one.
 _TRIES = 3
 # glibc maps larger blocks on their own, and no longer raises the threshold as they are freed.
-_REMEDY, _THRESHOLDS = "MALLOC_MMAP_THRESHOLD_", (128 * KIB, 16 * KIB)
-_KEEP_LESS = (
-    "To be rid of both the holes and the growth, keep no small tensor from each step: write "
-    "results into one that is allocated up front."
-)
+_THRESHOLDS = (128 * KIB, 16 * KIB)
 
 
-def find_holes(run: Run, request: Request, result: Result) -> Holes | None:
-    """The catalogue is about torch's releases, and its history was taken without this."""
-    record, subject = result.record, result.subject
-    if request.target.catalogued or not subject or not (record.has_value or result.ran_out_of):
-        return None
-    if not may_have_holes(record.counter, record.growth, result.samples):
-        return None
-    clock, process, steps = subject.clock, subject.process, record.steps
-    limits = request.limits
-    most_steps = min(steps, max(limits.max_steps, limits.min_steps))
-    most_bytes = min(_MOST_BYTES, (request.cap or host_room().free) // 4)
-    task = FollowResident(clock, process, most_steps, limits.budget, most_bytes)
-    log.info("Running it again with malloc as it usually is, to look for holes in the heap")
-    deadline = time.monotonic() + 2 * limits.budget
+def add_plain_runs(run: Run, request: Request, trace: Trace, verdict: Verdict) -> None:
+    """Not for the catalogue: it is about torch's releases, and its history has no such runs."""
+    process, series, limits = verdict.process, verdict.series, request.limits
+    is_unjudged = verdict.failure or (verdict.doubts and not verdict.faults)
+    if not process or not series or (is_unjudged and not trace.ending.exhaustion):
+        return
+    if request.target.catalogued or not may_have_holes(verdict):
+        return
+    most_steps = min(verdict.steps, max(limits.max_steps, limits.min_steps))
+    most_bytes = min(_MOST_BYTES, (request.cap or trace.room.free) // 4)
+    task = FollowResident(series.step_kind, process.identity, most_steps, limits.budget, most_bytes)
+    seconds = 2 * limits.budget
+    log.info(f"Running it again with malloc as usual, to look for holes in the heap: {seconds:g} s")
+    deadline = time.monotonic() + seconds
     for _ in range(1 if request.target.kind == "scenario" else _TRIES):
-        samples = _follow(run, request, task)
-        if samples and (rate := hole_rate(samples)):
-            task = dataclasses.replace(task, steps=samples["step"][-1])
-            remedy = _try_remedy(run, request, task, rate)
-            return Holes(clock, process, samples, f"{remedy} {_KEEP_LESS}")
-        if not samples or time.monotonic() > deadline:
+        if not (plain := _follow(run, request, task, None)):
+            return
+        if rate := hole_rate(plain.samples):
+            process.plain_runs.append(plain)
             break
-    return None
-
-
-def _try_remedy(run: Run, request: Request, task: FollowResident, rate: float) -> str:
+        if time.monotonic() > deadline:
+            return
+    else:
+        return
+    task = dataclasses.replace(task, steps=plain.samples["step"][-1])
     for threshold in _THRESHOLDS:
-        log.info(f"Trying {_REMEDY}={threshold}")
-        environment = {**request.target.environment, _REMEDY: str(threshold)}
+        log.info(f"Trying {MMAP_THRESHOLD}={threshold}")
+        if (tried := _follow(run, request, task, threshold)) and is_remedy(tried, rate):
+            process.plain_runs.append(tried)
+            return
+
+
+def _follow(
+    run: Run, request: Request, task: FollowResident, threshold: int | None
+) -> PlainRun | None:
+    if threshold:
+        environment = {**request.target.environment, MMAP_THRESHOLD: str(threshold)}
         target = dataclasses.replace(request.target, environment=environment)
-        samples = _follow(run, dataclasses.replace(request, target=target), task)
-        if samples and (left := late_rate(samples["step"], samples["rss"])) < rate / 5:
-            return (
-                f"Start the program with {_REMEDY}={threshold}: measured so, resident memory grew "
-                f"by {format_bytes(left)} a step. Large allocations are slower with it."
-            )
-    return f"Setting {_REMEDY} was tried, and did not help."
-
-
-def _follow(run: Run, request: Request, task: FollowResident) -> Samples | None:
-    job = Supervisor(request, repeats=task.clock.source == "run")
+        request = dataclasses.replace(request, target=target)
+    job = Supervisor(request, repeats=task.step_kind.source == "run")
     run(task, job)
     followed = job.last(Followed)
-    return followed.samples if followed and len(followed.samples["step"]) > 1 else None
+    if not followed or len(followed.samples["step"]) < 2:
+        return None
+    return PlainRun(task.step_kind, followed.samples, threshold)

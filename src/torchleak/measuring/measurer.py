@@ -13,17 +13,27 @@ from torchleak.environments.cache import use_environment, use_extras
 from torchleak.environments.interpreter import Interpreter
 from torchleak.measuring.availability import why_unsupported
 from torchleak.measuring.conditions import describe_inputs
-from torchleak.measuring.holes import find_holes
+from torchleak.measuring.failures import uncaught
+from torchleak.measuring.holes import add_plain_runs
 from torchleak.measuring.launch import launch_variables, workload_of
 from torchleak.measuring.probe_process import ProbeProcess
-from torchleak.measuring.reading import Result, identity, read_result, unsupported
 from torchleak.measuring.request import Request
+from torchleak.measuring.results import (
+    Result,
+    Subject,
+    complete_trace,
+    identity,
+    record_of,
+    unsupported,
+)
 from torchleak.measuring.supervisor import Supervisor
-from torchleak.measuring.verdict_supervisor import VerdictSupervisor
+from torchleak.measuring.trace_supervisor import TraceSupervisor
 from torchleak.protocol.jobs import Guard, Job, Measure, Prepare, Task
-from torchleak.protocol.messages import Environment
+from torchleak.protocol.messages import Environment, Hello, Segments
 from torchleak.support.errors import Unavailable
 from torchleak.targets.catalogue import IMPORT_TORCH
+from torchleak.trace.steps import Identity, StepKind
+from torchleak.verdict.judge import judge
 
 Torch = str | Path
 """A release's version, or the path of a user's own interpreter."""
@@ -56,16 +66,31 @@ class Measurer(AbstractContextManager["Measurer"]):
 
     def verdict(self, request: Request) -> Result:
         """Raises only UsageError: whatever else goes wrong is the record's verdict."""
-        job, started = VerdictSupervisor(request), time.time()
+        job, started = TraceSupervisor(request), time.time()
         try:
             self.run(Measure(request.limits, request.segments), job)
         except Unavailable as error:
             return unsupported(request, self.release, str(error))
         digest, modules = describe_inputs(job, started)
-        fields = {**self.describe(request), "conditions": digest, "modules": modules}
-        result = read_result(job, fields, self.interpreter(request).extras)
-        if holes := find_holes(self.run, request, result):
-            result = read_result(job, fields, self.interpreter(request).extras, holes)
+        header = {**self.describe(request), "conditions": digest, "modules": modules}
+        complete_trace(job, header, self.interpreter(request).extras or {})
+        verdict = judge(job.trace)
+        add_plain_runs(self.run, request, job.trace, verdict)
+        process = verdict.process
+        verdict = judge(job.trace) if process and process.plain_runs else verdict
+        subject = Subject(
+            verdict.series.step_kind if verdict.series else StepKind("run"),
+            process.identity if process else Identity(),
+        )
+        result = Result(
+            record_of(job.trace, verdict),
+            verdict.samples,
+            job.output,
+            raised.traceback if (raised := uncaught(job)) else "",
+            (job.last(Segments, process.pid if process else None) or Segments([])).segments,
+            subject=subject if job.last(Hello) else None,
+            trace=job.trace,
+        )
         if _too_large_for_gpu(request, result):
             return self.verdict(dataclasses.replace(request, size="quick"))
         return result

@@ -8,8 +8,8 @@ from torchleak.measuring.supervisor import Supervisor
 from torchleak.protocol.jobs import Reply
 from torchleak.protocol.messages import Message, OnDevice, Progress, ScriptEnded, StartedCuda
 from torchleak.protocol.peak import Profile, Stepped
-from torchleak.verdict.judge import Limits
-from torchleak.verdict.series import SOURCES, TRAINING
+from torchleak.trace.model import Limits
+from torchleak.trace.steps import SOURCES, TRAINING
 
 # The optimizer's state comes with the first step, and the second has it beside the activations.
 # The third has the allocator's cache as every later one will.
@@ -45,7 +45,7 @@ class PeakProgress:
         return self.source in TRAINING
 
     def is_enough_with(self, step: Stepped, now: float) -> bool:
-        source, limits, self.heard_at = step.clock.source, self._limits, now
+        source, limits, self.heard_at = step.step_kind.source, self._limits, now
         self._began.setdefault(source, now)
         self._steps[source] += step.step > 0
         if source in TRAINING:

@@ -19,7 +19,7 @@ from torchleak.support.estimate import RESIDENT_NOISE, Estimate, Unmeasured
 from torchleak.support.progress import log
 from torchleak.support.units import KIB
 from torchleak.targets.catalogue import IMPORT_TORCH
-from torchleak.verdict.judge import MIN_STEPS
+from torchleak.verdict.thresholds import MIN_STEPS
 
 # Python's own objects count too, and they differ with its version and with torch's.
 _NOISE_WHEN_COUNTED = 256 * KIB
@@ -52,12 +52,14 @@ def measure_peaks(measurer: Measurer, request: Request) -> PeakFigures | Unmeasu
 def _peaks_of_steps(measurer: Measurer, request: Request) -> PeakFigures | Unmeasured:
     if isinstance(stepping := find_stepping(measurer, request), Unmeasured):
         return stepping
-    clock = stepping.clock if stepping.clock and stepping.clock.source != "run" else None
+    step_kind = (
+        stepping.step_kind if stepping.step_kind and stepping.step_kind.source != "run" else None
+    )
     limits = dataclasses.replace(request.limits, budget=0, min_steps=MIN_STEPS)
     request = dataclasses.replace(request, limits=limits, timeout=request.step_timeout)
     job = PeakSupervisor(request, stepping.device, processes=stepping.processes)
     job.repeats = False  # a script with no step of its own is measured over one run
-    task = FindPeak(stepping.device, only_total=True, clock=clock)
+    task = FindPeak(stepping.device, only_total=True, step_kind=step_kind)
     measurer.run(task, job, functools.partial(_launch, stepping.device))
     if not (profiles := job.profiles.values()) or (has_failed(job) and not job.is_enough):
         return failure_of(job)

@@ -7,7 +7,6 @@ import signal
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,6 +17,7 @@ from torchleak.probe.libc import IS_DARWIN
 from torchleak.probe.processes import is_janitor
 from torchleak.protocol.jobs import JOURNAL_VARIABLE
 from torchleak.support.units import GIB, MIB
+from torchleak.trace.model import Room
 
 _SECONDS_BETWEEN_CHECKS = 0.04
 # Listing a process tree reads all of /proc.
@@ -29,12 +29,6 @@ _PAGE_CACHE = ("active_file", "inactive_file")
 _RESERVE_SHARE, _LEAST_RESERVE, _MOST_RESERVE = 16, 256 * MIB, 2 * GIB
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, order=True)
-class Room:
-    free: int
-    place: str = "host"
 
 
 @functools.cache

@@ -11,7 +11,8 @@ from torchleak.protocol.jobs import Step
 from torchleak.records.model import Key
 from torchleak.support.errors import UsageError
 from torchleak.targets.target import Target
-from torchleak.verdict.judge import METHOD, Limits
+from torchleak.trace.model import Limits, Policy
+from torchleak.trace.outcomes import METHOD
 
 # Variables that change how PyTorch allocates: under them a result is not a standard one.
 _ALLOCATOR_VARIABLES = (
@@ -54,6 +55,7 @@ class Request:
     """A shell command that sends a server its traffic."""
     tolerate: int | None = None
     """Bytes of growth a step that pass."""
+    is_watched: bool = False
     undoing: Undoing = field(default_factory=Undoing, compare=False, repr=False)
     """Shared by every request that is made from this one."""
 
@@ -78,6 +80,19 @@ class Request:
     def step_timeout(self) -> float:
         """Wall-clock seconds that set-up or any one step may take."""
         return self.timeout or max(20.0, 10 * self.limits.budget)
+
+    @property
+    def policy(self) -> Policy:
+        target = self.target
+        return Policy(
+            "watch" if self.is_watched else "catalogue" if target.catalogued else "check",
+            self.limits,
+            self.tolerate,
+            is_step_named=bool(target.step.source),
+            is_command=target.kind == "command",
+            patience=0 if target.kind == "scenario" else self.step_timeout,
+            memory_cap=self.cap,
+        )
 
     @property
     def probed_device(self) -> str:

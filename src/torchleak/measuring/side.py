@@ -112,14 +112,14 @@ class Side:
 
 
 def _task_for(request: Request, stepping: Stepping) -> TakeTurns:
-    clock = stepping.clock
+    step_kind = stepping.step_kind
     can_pin = request.threads == 1 and stepping.device == "cpu" and hasattr(os, "sched_getaffinity")
     cores = sorted(os.sched_getaffinity(0)) if can_pin else []
     return TakeTurns(
-        clock,
+        step_kind,
         stepping.process,
         warm_up=min(_WARM_UP_STEPS, stepping.steps - 1),
-        turn_seconds=_TURN_SECONDS if clock and clock.source != "run" else 0.0,
+        turn_seconds=_TURN_SECONDS if step_kind and step_kind.source != "run" else 0.0,
         device=stepping.device,
         core=cores[os.getpid() % len(cores)] if cores else None,
         keeps_heap=request.target.kind == "scenario",
@@ -134,7 +134,7 @@ class _TurnSupervisor(Supervisor):
         end_turn: Callable[[float], None],
         is_over: threading.Event,
     ) -> None:
-        super().__init__(request, repeats=bool(task.clock and task.clock.source == "run"))
+        super().__init__(request, repeats=bool(task.step_kind and task.step_kind.source == "run"))
         self.turns = 0
         self.turn_with_writes: float | None = None
         """Its files must be undone before the other side runs, so its process ends with it."""

@@ -8,17 +8,16 @@ from torchleak.measuring.failures import uncaught, why_it_failed
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
 from torchleak.measuring.supervisor import Supervisor
-from torchleak.protocol.jobs import Identity
 from torchleak.support.estimate import Unmeasured
-from torchleak.verdict.judge import Limits
-from torchleak.verdict.series import Clock
+from torchleak.trace.model import Limits
+from torchleak.trace.steps import Identity, StepKind
 
 _GLANCE = Limits(budget=3.0, max_steps=32)
 
 
 @dataclass(frozen=True)
 class Stepping:
-    clock: Clock | None
+    step_kind: StepKind | None
     """None for a program that has no step, and cannot be repeated in one process."""
     process: Identity
     steps: int
@@ -41,7 +40,7 @@ def at_timing_size(request: Request) -> Request:
 def find_stepping(measurer: Measurer, request: Request) -> Stepping | Unmeasured:
     """A program's step is the one that a short verdict on it takes."""
     if request.target.kind == "scenario":
-        return Stepping(Clock("scenario"), Identity(), request.limits.max_steps, request.device)
+        return Stepping(StepKind("scenario"), Identity(), request.limits.max_steps, request.device)
     known = _found.setdefault(measurer, {})
     if (key := request.key(None)) not in known:
         known[key] = _glance_at(measurer, request)
@@ -58,13 +57,13 @@ def _glance_at(measurer: Measurer, request: Request) -> Stepping | Unmeasured:
     is_named = request.target.step.source not in (None, "run")
     if record.verdict == "error" or subject is None or (is_named and not record.steps):
         return Unmeasured("error", record.reason)
-    sources = [process["step_source"] for process in record.details["processes"]]
+    sources = [process["step_source"] for process in record.details.get("processes", ())]
     return Stepping(
-        subject.clock if record.steps else None,
+        subject.step_kind if record.steps else None,
         subject.process,
         record.steps,
         record.device,
-        max(1, sources.count(subject.clock.source)),
+        max(1, sources.count(subject.step_kind.source)),
         tuple(record.details.get("device_notes", ())),
     )
 

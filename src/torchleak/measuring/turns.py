@@ -78,7 +78,7 @@ def why_untimed(measurer: Measurer, request: Request) -> Unmeasured | None:
 
 def _with_same_loop(steppings: Sequence[Stepping | Unmeasured]) -> list[Stepping | Unmeasured]:
     """Times the same loop on every side, although a leak may have made one choose another."""
-    loops = [(s, s.clock.loop) for s in steppings if isinstance(s, Stepping) and s.clock]
+    loops = [(s, s.step_kind.loop) for s in steppings if isinstance(s, Stepping) and s.step_kind]
     first, loop = loops[0] if loops else (None, None)
     strays = [s for s, own in loops if own and loop and own != loop and own.file == loop.file]
     return [first if first and s in strays else s for s in steppings]

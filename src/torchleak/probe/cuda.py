@@ -9,7 +9,7 @@ from torchleak.probe import nullcuda
 from torchleak.probe.devices import Device, DeviceAbsent, try_tensor
 from torchleak.probe.nvml import Nvml
 from torchleak.probe.resident import kernel_figures
-from torchleak.verdict.judge import STRANDED_BYTES
+from torchleak.verdict.thresholds import STRANDED_BYTES
 
 _DEFAULT_POOL = (0, 0)
 
@@ -23,14 +23,14 @@ class Cuda(Device):
 
         self._cuda = torch.cuda
         if not torch.backends.cuda.is_built():
-            raise DeviceAbsent(f"cuda is absent: this torch has no CUDA; {self._way_out()}")
+            raise DeviceAbsent("cuda is absent: this torch has no CUDA", self._way_out())
         self._baseline = self._outside = 0
         self._nvml: Nvml | None = None
         self._is_driver_silent = self._has_taken_snapshot = False
 
     def verify(self) -> None:
         if not self._cuda.is_available():
-            raise DeviceAbsent(f"cuda is absent: no NVIDIA GPU is visible; {self._way_out()}")
+            raise DeviceAbsent("cuda is absent: no NVIDIA GPU is visible", self._way_out())
         known = try_tensor("cuda")
         if self.read()["device_allocated"] < known.numel():
             raise DeviceAbsent(

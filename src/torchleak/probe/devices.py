@@ -10,6 +10,11 @@ from torchleak.support.units import MIB
 class DeviceAbsent(Exception):
     """This machine or this release cannot offer the device."""
 
+    def __init__(self, cause: str, way_out: str = "") -> None:
+        """`way_out` is for a user of the command."""
+        super().__init__("; ".join(filter(None, (cause, way_out))))
+        self.cause = cause
+
 
 class Device:
     """The CPU: nothing beyond the host's counters."""

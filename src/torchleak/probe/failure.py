@@ -14,22 +14,29 @@ from torchleak.probe.devices import Device, DeviceAbsent
 from torchleak.probe.origin import origin_of
 from torchleak.protocol.messages import Raised
 from torchleak.support.units import parse_bytes
-from torchleak.verdict.judge import Exhaustion, Resource
+from torchleak.trace.counters import Resource
+from torchleak.trace.model import Exhaustion
 
 _MESSAGE_CHARACTERS = 400
 _TRACEBACK_CHARACTERS = 20_000
 
 _DEVICE_FULL = re.compile(
-    r"(CUDA|HIP|MPS backend)( error:)? out of memory"
+    r"(CUDA|HIP|MPS backend)( driver)?( error:)? out of memory"
     r"|Allocation on device( \d+)?( would exceed allowed memory|\s*$)"  # under cudaMallocAsync
+    r"|Invalid buffer size: [\d.]+ [KMG]i?B"  # MPS, for one tensor that is too large
+    r"|(CUBLAS|CUDNN|CUSPARSE|CUSOLVER|HIPBLAS)_STATUS_ALLOC_FAILED|CUFFT_ALLOC_FAILED"
+    r"|CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"
+    r"|Cuda failure (\d+ )?'out of memory'|Failed to CUDA calloc"  # NCCL
+    r"|Triton Error \[(CUDA|HIP)\]:.*out of memory"
 )
 _HOST_FULL = re.compile(
     r"can't allocate memory|not enough memory|bad_alloc"
     r"|can't start new thread|Cannot allocate memory"
 )
+# torch's message on a full /dev/shm, and a DataLoader's on a worker that got SIGBUS from one.
+_SHARED_FULL = re.compile(r"</torch_\w+>.*No space left on device|out of shared memory")
+_PEER_GONE = re.compile(r"Connection (closed|reset) by peer|remote process exited")
 _REQUEST = re.compile(r"(?:Tried to allocate|Requested +:) ([\d.]+ [KMG]iB)")
-# What a DataLoader, multiprocessing.spawn and torchrun say of a process of theirs.
-_CHILD_KILLED = re.compile(r"killed by signal: Killed|signal SIGKILL|Signal 9 \(SIGKILL\)")
 _ABSENT_DEVICE = re.compile(
     r"not compiled with (\w+) enabled"
     r"|not linked with support for (\w+) devices"
@@ -82,7 +89,10 @@ def describe(error: BaseException, device: Device) -> Raised:
         return Raised(f"this release lacks what the workload uses: {summary}", trace, "api")
     if isinstance(error, ModuleNotFoundError):
         summary += "; add the package that has it with --with"
-    return Raised(summary, trace, None, exhaustion, bool(_CHILD_KILLED.search(text)))
+    has_other_nodes = os.environ.get("WORLD_SIZE") != os.environ.get("LOCAL_WORLD_SIZE")
+    return Raised(
+        summary, trace, None, exhaustion, has_other_nodes and bool(_PEER_GONE.search(text))
+    )
 
 
 def _is_not_in_release(error: BaseException) -> bool:
@@ -112,11 +122,13 @@ def _exhausted(error: BaseException) -> Resource | None:
         return "device"
     if getattr(error, "errno", None) == errno.EMFILE or "Too many open files" in text:
         return "descriptors"
-    return "host" if isinstance(error, MemoryError) or _HOST_FULL.search(text) else None
+    is_host = isinstance(error, MemoryError) or _HOST_FULL.search(text) or _SHARED_FULL.search(text)
+    return "host" if is_host else None
 
 
 def _exhaustion(resource: Resource, text: str, device: Device) -> Exhaustion:
     what = "descriptors" if resource == "descriptors" else f"memory on the {resource}"
+    what = "shared memory" if _SHARED_FULL.search(text) else what
     request = _REQUEST.search(text)
     free = device.free_bytes() if resource == "device" else None
     if not request or free is None:

@@ -46,7 +46,11 @@ class LinuxHost(Host):
     def handles(self) -> dict[str, int]:
         # Linux 6.2 and later give the count as the folder's size.
         descriptors = os.fstat(self._descriptors).st_size or len(os.listdir(self._descriptors))
-        return {"descriptors": descriptors, "threads": _field(self._read_status(), b"Threads")}
+        handles = {"descriptors": descriptors, "threads": _field(self._read_status(), b"Threads")}
+        with contextlib.suppress(OSError):
+            shared = os.statvfs("/dev/shm")
+            handles["shared_room"] = shared.f_bavail * shared.f_frsize
+        return handles
 
     def child_bytes(self, pid: int) -> int:
         # Private address space: unlike resident size, it stands still while a fork copies pages.

@@ -10,8 +10,8 @@ from typing import Callable
 from torchleak.probe.devices import Device
 from torchleak.probe.host import Host
 from torchleak.probe.resident import Resident
+from torchleak.trace.counters import COLLECTED
 
-COLLECTABLE = ("heap", "mapped", "device_allocated")
 # A program that has turned the collector off is left without it, once these have shown its garbage.
 _COLLECTIONS_AGAINST_ITS_WILL = 24
 
@@ -118,4 +118,4 @@ class Meter:
         counters = self.host.memory()
         self.device.correct(counters)
         counters.update(self.device.read())
-        return {name: counters[name] for name in COLLECTABLE if name in counters}
+        return {name: counters[name] for name in COLLECTED if name in counters}

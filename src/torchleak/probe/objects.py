@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import mmap
 import sys
 import warnings
 from collections import Counter
@@ -22,6 +23,8 @@ LRU_CACHE = type(lru_cache(1)(id))
 HIDDEN_ATTRIBUTES = ("grad", "_base", "_backward_hooks", "_post_accumulate_grad_hooks", "__dict__")
 """What a tensor keeps alive, but hides from the collector while C++ also refers to the tensor."""
 _TENSOR_BYTES, _VIEW_BYTES = 400, 500  # their structures in C++
+_MALLOC_SLACK = 16  # it hands out a larger block rather than leave a scrap
+_ROUNDED_TO = {"heap": 16, "mapped": mmap.PAGESIZE, "device_allocated": 512}
 _SPARSE_PARTS = {
     "torch.sparse_coo": ("_indices", "_values"),
     "torch.sparse_csr": ("crow_indices", "col_indices", "values"),
@@ -50,7 +53,8 @@ def collector_paused() -> Iterator[None]:
 @contextlib.contextmanager
 def inspecting() -> Iterator[None]:
     """Turns off collections, warnings and tensor subclasses' overrides. Unfreezes every object."""
-    with collector_paused(), warnings.catch_warnings(), without_torch_overrides():
+    overrides_off = without_torch_overrides.get() or contextlib.nullcontext
+    with collector_paused(), warnings.catch_warnings(), overrides_off():
         gc.unfreeze()
         warnings.simplefilter("ignore")
         yield
@@ -102,23 +106,27 @@ def shallow_bytes(item: object) -> int:
         return 0
 
 
-def owned_bytes(container: object) -> int:
-    """The size of a container and of all that would be freed with it, tensors' data included."""
+def owned_bytes(container: object) -> tuple[dict[str, int], int]:
+    """By counter, all that would be freed with a container; and how far that may be off."""
     item: Any = object()
     own_references = sys.getrefcount(item)
-    pending, total = gc.get_referents(container), sys.getsizeof(container)
-    data: dict[int, int] = {}
+    pending, heap, error = gc.get_referents(container), sys.getsizeof(container), 0
+    data: dict[int, tuple[str, int]] = {}
     seen: Counter[int] = Counter()
     while pending:
         item = pending.pop()
         seen[id(item)] += 1
         if seen[id(item)] == sys.getrefcount(item) - own_references:
-            pending += gc.get_referents(item)
-            total += shallow_bytes(item)
+            pending += gc.get_referents(item) if is_tensor(item) else references(item)
+            heap, error = heap + shallow_bytes(item), error + _MALLOC_SLACK
             if is_tensor(item):
-                total += _TENSOR_BYTES + _VIEW_BYTES * (attribute(item, "_base") is not None)
-                data.update(storages(item))
-    return total + sum(data.values())
+                structures = _TENSOR_BYTES + _VIEW_BYTES * (attribute(item, "_base") is not None)
+                heap, error = heap + structures, error + structures
+                data.update({at: (counter_of(item), size) for at, size in storages(item)})
+    amounts = {"heap": heap}
+    for counter, size in data.values():
+        amounts[counter] = amounts.get(counter, 0) + size + -size % _ROUNDED_TO[counter]
+    return amounts, error
 
 
 def is_tensor(item: object) -> bool:

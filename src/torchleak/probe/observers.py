@@ -8,6 +8,7 @@ import os
 import platform
 import resource
 import sys
+import time
 from dataclasses import dataclass
 from typing import Any, Callable, NoReturn, Protocol
 
@@ -16,9 +17,9 @@ from torchleak.probe.channel import Channel
 from torchleak.probe.devices import Device
 from torchleak.probe.host import Host
 from torchleak.probe.meter import Meter
-from torchleak.probe.sampler import Counter, Sampler
+from torchleak.probe.sampler import Sampler, StepCounter
 from torchleak.probe.segments import allocator_segments
-from torchleak.protocol.jobs import FOLDER_VARIABLE, Identity, Measure, Task
+from torchleak.protocol.jobs import FOLDER_VARIABLE, Measure, Task
 from torchleak.protocol.messages import (
     CensusTaken,
     Environment,
@@ -28,14 +29,14 @@ from torchleak.protocol.messages import (
     Segments,
     Stopped,
 )
-from torchleak.verdict.judge import MIN_STEPS
-from torchleak.verdict.series import Pass
+from torchleak.trace.steps import Identity, LoopProgress
+from torchleak.verdict.thresholds import MIN_STEPS
 
 Release = Callable[[], object]
 
 
 class Observer(Protocol):
-    def tick(self, counter: Counter, release: Release | None = None) -> bool:
+    def tick(self, counter: StepCounter, release: Release | None = None) -> bool:
         """Called before the first step and after each. False means: call `finish` now."""
 
     def finish(self, stopped: Stopped) -> NoReturn:
@@ -53,7 +54,7 @@ class Setting:
     channel: Channel
     host: Host
     device: Device
-    running: Callable[[], tuple[Pass, ...]] = tuple
+    running: Callable[[], tuple[LoopProgress, ...]] = tuple
 
 
 def open_observer(setting: Setting) -> Observer:
@@ -71,10 +72,13 @@ def _named(name: str) -> Any:
     return getattr(importlib.import_module(f"torchleak.probe.{module}"), attribute)
 
 
-def announce_torch(channel: Channel) -> None:
+def describe_environment() -> Environment:
     numpy = getattr(sys.modules.get("numpy"), "__version__", None)
-    version = str(sys.modules["torch"].__version__)
-    channel.send(Environment(version, platform.python_version(), numpy))
+    return Environment(str(sys.modules["torch"].__version__), platform.python_version(), numpy)
+
+
+def announce_torch(channel: Channel) -> None:
+    channel.send(describe_environment())
     if FOLDER_VARIABLE not in os.environ:  # a program keeps the limit that it would have
         _allow_more_descriptors()
 
@@ -113,24 +117,29 @@ class Measurement:
         self._has_peak = False
         self._leftovers: tuple[str, ...] = ()
 
-    def tick(self, counter: Counter, release: Release | None = None) -> bool:
-        if counter.clock.source == "run" and counter.step == 0:  # the first run's are still alive
+    def tick(self, counter: StepCounter, release: Release | None = None) -> bool:
+        if (
+            counter.step_kind.source == "run" and counter.step == 0
+        ):  # the first run's are still alive
             self._leftovers = _named("explain.leftovers:notes_on_leftovers")(self._device)
         values = self._sampler.sample(counter, release)
         if values is None:
-            return counter.clock.source == "loop" or not self._channel.is_stopping
+            return counter.step_kind.source == "loop" or not self._channel.is_stopping
         if counter.step <= MIN_STEPS and not self._has_peak:
             # Over a fixed count of steps, so that a leak's peak is comparable.
             self._channel.send(
                 Peaks(self._host.peak(), self._device.peak(), self._device.free_bytes())
             )
-            self._has_peak = counter.step == MIN_STEPS and counter.clock.source != "loop"
+            self._has_peak = counter.step == MIN_STEPS and counter.step_kind.source != "loop"
         self._send_news()
         reply = self._channel.ask(
-            Reading(counter.clock, values, self._running(), identify_process())
+            Reading(
+                counter.step_kind, values, time.monotonic(), self._running(), identify_process()
+            )
         )
         if reply.action == "census":
-            reply = self._channel.ask(CensusTaken(take_census(reply.rate)))
+            with self._sampler.waiting.for_the_probe():
+                reply = self._channel.ask(CensusTaken(take_census(counter, reply.depth)))
         self._host.measured_apart = reply.measured_apart
         return reply.action != "stop"
 

@@ -11,7 +11,7 @@ from typing import NoReturn
 from torchleak.probe.heaps import open_heap
 from torchleak.probe.libc import LIBC
 from torchleak.probe.observers import Release, Setting
-from torchleak.probe.sampler import Counter, next_stride
+from torchleak.probe.sampler import StepCounter, next_stride
 from torchleak.protocol.holes import Followed, FollowResident
 from torchleak.protocol.messages import Progress, Stopped
 from torchleak.support.units import MIB
@@ -33,7 +33,7 @@ def _empty_thread_cache() -> None:
             LIBC["malloc"](size)
 
 
-class PlainRun:
+class ResidentFollower:
     def __init__(self, setting: Setting) -> None:
         self._task: FollowResident = setting.task
         self._channel, self._heap = setting.channel, open_heap()
@@ -44,7 +44,7 @@ class PlainRun:
         self._next_sign_of_life = 0.0
         self._deadline = float("inf")
 
-    def tick(self, counter: Counter, release: Release | None = None) -> bool:
+    def tick(self, counter: StepCounter, release: Release | None = None) -> bool:
         if release:
             release()
         step, task, now = counter.step, self._task, time.monotonic()

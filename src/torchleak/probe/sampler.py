@@ -6,13 +6,14 @@ import gc
 import time
 from typing import Callable
 
-from torchleak.probe.meter import COLLECTABLE, Meter
+from torchleak.probe.meter import Meter
 from torchleak.probe.resident import give_back_free_pages
+from torchleak.probe.waiting_time import WaitingTime
 from torchleak.support.units import KIB, MIB
-from torchleak.verdict.holes import WEIGHED_STEP
-from torchleak.verdict.judge import Limits
-from torchleak.verdict.passes import NOTICEABLE
-from torchleak.verdict.series import Clock
+from torchleak.trace.counters import COLLECTED
+from torchleak.trace.model import Limits
+from torchleak.trace.steps import StepKind
+from torchleak.verdict.thresholds import NOTICEABLE, WEIGHED_STEP
 
 _LONGEST_STRIDE = 25
 _READINGS_PER_DOUBLING = 100
@@ -32,11 +33,11 @@ def next_stride(step: int) -> int:
     return max(1, min(step // _LONGEST_STRIDE, _LONGEST_STRIDE))
 
 
-class Counter:
-    """One clock's steps. Its source counts them, and the sampler notes when it last read."""
+class StepCounter:
+    """The steps of one kind. Its source counts them, and the sampler notes when it last read."""
 
-    def __init__(self, clock: Clock) -> None:
-        self.clock = clock
+    def __init__(self, step_kind: StepKind) -> None:
+        self.step_kind = step_kind
         self.step = -1
         self.passes = 1
         self.inner_iterations = 0
@@ -55,6 +56,7 @@ class Sampler:
 
     def __init__(self, meter: Meter, limits: Limits) -> None:
         self.meter, self._limits = meter, limits
+        self.waiting = WaitingTime()
         self._readings = 0
         self._threshold = gc.get_threshold()
 
@@ -63,10 +65,10 @@ class Sampler:
         gc.set_threshold(*self._threshold)
 
     def sample(
-        self, counter: Counter, release: Callable[[], object] | None = None
+        self, counter: StepCounter, release: Callable[[], object] | None = None
     ) -> dict[str, int] | None:
         """A reading, if one is due after the step that `counter` has just counted."""
-        now, repeats = time.monotonic(), counter.clock.source in ("scenario", "run")
+        now, repeats = time.monotonic(), counter.step_kind.is_repeated
         if not self._is_due(counter, now) and not self._has_fallen(counter):
             if release:
                 release()
@@ -85,10 +87,11 @@ class Sampler:
         since = {name: n - counter.totals.get(name, n) for name, n in totals.items()}
         stride = max(1, since.pop("step"))
         inner = min(since.pop("iterations") * _ORDINARY_PER_ITERATION, stride * _MOST_ORDINARY)
-        # Each collection also empties Python's free lists, and other clocks' collections count too.
+        # Each collection also empties Python's free lists, and those for other steps count too.
         inner += max(0, since.pop("readings") - 1) * _ORDINARY_PER_READING
         reading["ordinary"] = since.pop("objects") * _ORDINARY_PER_OBJECT + inner
         reading.update(since)
+        reading["waited"] = self.waiting.microseconds()
         reading["garbage_objects"] = self.meter.garbage_objects
         if counter.step == WEIGHED_STEP - 1 and "python_objects" not in reading:
             give_back_free_pages()  # only in a process whose allocator is set up for measuring
@@ -101,26 +104,26 @@ class Sampler:
         else:
             gc.set_threshold(*self._threshold)
         counter.totals = totals
-        counter.level = sum(reading.get(name, 0) for name in COLLECTABLE)
+        counter.level = sum(reading.get(name, 0) for name in COLLECTED)
         # A glance walks the free lists of malloc, so it is taken only once memory has fallen.
         counter.may_fall |= counter.step > 2 and counter.level < counter.level_read - NOTICEABLE
         counter.level_read = counter.level
         self._plan_next(counter, max(since.values(), default=0) / stride)
         return reading
 
-    def _is_due(self, counter: Counter, now: float) -> bool:
+    def _is_due(self, counter: StepCounter, now: float) -> bool:
         if counter.step >= counter.next_step or counter.passes >= counter.next_pass:
             return True
         return now - counter.read_at >= _SECONDS_BETWEEN_READINGS
 
-    def _has_fallen(self, counter: Counter) -> bool:
+    def _has_fallen(self, counter: StepCounter) -> bool:
         """What stays shows just after a buffer is emptied, so that moment must not be missed."""
         if counter.step > 40 * self._limits.max_steps or not counter.may_fall:
             return False
         before, counter.level = counter.level, self.meter.glance()
         return counter.level < before - NOTICEABLE
 
-    def _plan_next(self, counter: Counter, garbage_per_step: float) -> None:
+    def _plan_next(self, counter: StepCounter, garbage_per_step: float) -> None:
         step, most = counter.step, self._limits.max_steps
         stride = next_stride(step) if step < most else step // _READINGS_PER_DOUBLING
         stride = min(stride, int(_GARBAGE_BETWEEN_READINGS / max(garbage_per_step, 1)))

@@ -17,11 +17,11 @@ from torchleak.probe.failure import describe, is_out_of_memory
 from torchleak.probe.host import open_host, peak_resident
 from torchleak.probe.observers import Observer, Setting, announce_torch, open_observer, prepare_for
 from torchleak.probe.origin import register_source
-from torchleak.probe.sampler import Counter
+from torchleak.probe.sampler import StepCounter
 from torchleak.probe.turns import Stopwatch
 from torchleak.protocol.jobs import Job, Measure, Scenario, TimeImport
 from torchleak.protocol.messages import Failed, Remarks, Stopped, Timed
-from torchleak.verdict.series import Clock
+from torchleak.trace.steps import StepKind
 
 
 def run(job: Job, channel: Channel) -> NoReturn:
@@ -56,7 +56,7 @@ def run(job: Job, channel: Channel) -> NoReturn:
 
 
 def drive(workload: Scenario, device: Device, observer: Observer, *, follows_up: bool) -> NoReturn:
-    counter = Counter(Clock("scenario"))
+    counter = StepCounter(StepKind("scenario"))
     counter.step = 0
     scenario = LoadedScenario(workload, device.torch_name)
     output: list[object] = []

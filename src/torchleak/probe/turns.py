@@ -14,7 +14,7 @@ from torchleak.probe.channel import Channel
 from torchleak.probe.devices import open_device
 from torchleak.probe.observers import Release, Setting, identify_process
 from torchleak.probe.processes import has_children
-from torchleak.probe.sampler import Counter
+from torchleak.probe.sampler import StepCounter
 from torchleak.protocol.jobs import FOLDER_VARIABLE
 from torchleak.protocol.messages import Progress, Stopped
 from torchleak.protocol.turns import TakeTurns, Turn
@@ -84,7 +84,7 @@ class TurnTaker:
         self._first_step = 0
         self._heap_warmer = _HeapWarmer()
 
-    def tick(self, counter: Counter, release: Release | None = None) -> bool:
+    def tick(self, counter: StepCounter, release: Release | None = None) -> bool:
         self._device.synchronize()
         watch, seconds = self._watch, None
         if watch and time.perf_counter() - watch.started >= self._task.turn_seconds:

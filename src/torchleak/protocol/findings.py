@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from torchleak.protocol.jobs import Identity
 from torchleak.protocol.messages import Final, Message
+from torchleak.trace.steps import Identity
 
 
 @dataclass(frozen=True)

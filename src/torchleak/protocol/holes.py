@@ -4,23 +4,23 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from torchleak.protocol.jobs import Identity, Task
+from torchleak.protocol.jobs import Task
 from torchleak.protocol.messages import Final
-from torchleak.verdict.series import Clock
+from torchleak.trace.steps import Identity, StepKind
 
 
 @dataclass(frozen=True)
 class FollowResident(Task):
-    clock: Clock
+    step_kind: StepKind
     process: Identity
     steps: int
     seconds: float
     most_bytes: int
     exact_heap = calibrates = False
-    observer = "plain_run:PlainRun"
+    observer = "plain_run:ResidentFollower"
 
-    def wants(self, clock: Clock, process: Identity) -> bool:
-        return (clock, process) == (self.clock, self.process)
+    def wants(self, step_kind: StepKind, process: Identity) -> bool:
+        return (step_kind, process) == (self.step_kind, self.process)
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from torchleak.protocol.jobs import Identity, Reply, Task
+from torchleak.protocol.jobs import Reply, Task
 from torchleak.protocol.messages import Question
-from torchleak.verdict.series import Clock
+from torchleak.trace.steps import Identity, StepKind
 
 Inspection = Literal["host_trace", "device_trace", "holders", "cycles", "pins"]
 # A tensor that pins a segment, or a thread that keeps a leak, may come before the first step.
@@ -22,7 +22,7 @@ class Inspect(Task):
     """Run the program again, and inspect one series of steps in one process."""
 
     what: Inspection
-    clock: Clock
+    step_kind: StepKind
     process: Identity
     marks: tuple[int, ...]
     """The steps after which to look."""
@@ -35,8 +35,8 @@ class Inspect(Task):
     def at_import(self) -> str | None:
         return _AT_IMPORT.get(self.what)
 
-    def wants(self, clock: Clock, process: Identity) -> bool:
-        return (clock, process) == (self.clock, self.process)
+    def wants(self, step_kind: StepKind, process: Identity) -> bool:
+        return (step_kind, process) == (self.step_kind, self.process)
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class LookAt(Task):
     observer = "explain.point:PointObserver"
     at_import = "explain.point:wait_for_point"
 
-    def wants(self, clock: Clock, process: Identity) -> bool:
+    def wants(self, step_kind: StepKind, process: Identity) -> bool:
         return False
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from torchleak.verdict.judge import Limits
-from torchleak.verdict.series import Clock
+from torchleak.trace.model import Depth, Limits
+from torchleak.trace.steps import Identity, StepKind
 
 FOLDER_VARIABLE = "TORCHLEAK_PROBE"
 """Names the private folder through which every process of a job finds it, and the controller."""
@@ -56,15 +56,6 @@ class Program:
     """For a script: the Python that runs in place of the file at `path`, such as a notebook."""
 
 
-@dataclass(frozen=True)
-class Identity:
-    """Tells a program's processes apart, from one run to the next."""
-
-    rank: int | None = None
-    name: str = "MainProcess"
-    """As `multiprocessing` has it."""
-
-
 class Task:
     """What to do with a workload."""
 
@@ -83,7 +74,7 @@ class Task:
         """`module:function` in the probe, called with the task as soon as torch is imported."""
         return None
 
-    def wants(self, clock: Clock, process: Identity) -> bool:
+    def wants(self, step_kind: StepKind, process: Identity) -> bool:
         """Whether the observer is to hear of these steps."""
         return True
 
@@ -141,5 +132,4 @@ class Reply:
     action: Literal["go_on", "census", "repeat", "stop"] = "go_on"
     measured_apart: tuple[int, ...] = ()
     """Processes with a verdict of their own, which are nobody's `children`."""
-    rate: float = 0.0
-    """For a census: the growth per step so far."""
+    depth: Depth = "containers"

@@ -5,10 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from torchleak.protocol.jobs import Identity
-from torchleak.verdict.benign import Census
-from torchleak.verdict.judge import Exhaustion
-from torchleak.verdict.series import Clock, Pass
+from torchleak.trace.model import Census, Ending, Exhaustion
+from torchleak.trace.steps import Identity, LoopProgress, StepKind
 
 
 class Message:
@@ -102,15 +100,19 @@ class Progress(Message):
 
 @dataclass(frozen=True)
 class Reading(Question):
-    clock: Clock
+    """Under `watch` its sender waits for no answer."""
+
+    step_kind: StepKind
     values: dict[str, int]
-    running: tuple[Pass, ...]
+    time: float
+    """By the machine's monotonic clock, since the controller may read it much later."""
+    running: tuple[LoopProgress, ...]
     process: Identity
 
 
 @dataclass(frozen=True)
 class CensusTaken(Question):
-    census: Census | None
+    census: Census
 
 
 @dataclass(frozen=True)
@@ -156,7 +158,16 @@ class Raised(Message):
     traceback: str = ""
     lack: Literal["api", "device"] | None = None
     exhaustion: Exhaustion | None = None
-    child_was_killed: bool = False
+    lost_other_node: bool = False
+    """A rank on another machine went away, as it does once it has its own verdict."""
+
+    @property
+    def ending(self) -> Ending:
+        if self.lack and not self.exhaustion:
+            return Ending("unsupported", self.reason)
+        return Ending(
+            "cut_short" if self.lost_other_node else "failed", self.reason, self.exhaustion
+        )
 
 
 @dataclass(frozen=True)

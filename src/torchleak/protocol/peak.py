@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from torchleak.protocol.findings import Frame
-from torchleak.protocol.jobs import Identity, Task
+from torchleak.protocol.jobs import Task
 from torchleak.protocol.messages import Message, Question
-from torchleak.verdict.series import Clock, Pass
+from torchleak.trace.steps import Identity, LoopProgress, StepKind
 
 CATEGORIES = ("parameters", "gradients", "optimizer", "activations", "temporaries", "other")
 Phase = Literal["setup", "forward", "backward", "optimizer", "evaluation", "step"]
@@ -26,7 +26,7 @@ class FindPeak(Task):
     snapshot: bool = False
     only_total: bool = False
     """The figure that a history stores. No hooks are installed, so it has no parts."""
-    clock: Clock | None = None
+    step_kind: StepKind | None = None
     """With `only_total`, the steps that count. None means the whole run."""
     observer = "peak.observer:PeakObserver"
     at_import = "peak.observer:start"
@@ -35,17 +35,17 @@ class FindPeak(Task):
     def exact_heap(self) -> bool:  # type: ignore[override]
         return self.only_total
 
-    def wants(self, clock: Clock, process: Identity) -> bool:
-        return not self.only_total or clock == self.clock
+    def wants(self, step_kind: StepKind, process: Identity) -> bool:
+        return not self.only_total or step_kind == self.step_kind
 
 
 @dataclass(frozen=True)
 class Stepped(Question):
     """A reply of `census` asks for a Profile."""
 
-    clock: Clock
+    step_kind: StepKind
     step: int
-    running: tuple[Pass, ...]
+    running: tuple[LoopProgress, ...]
     is_evaluating: bool
     has_optimizer: bool
     mentions_validation: bool

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from torchleak.protocol.jobs import Identity, Task
+from torchleak.protocol.jobs import Task
 from torchleak.protocol.messages import Question
-from torchleak.verdict.series import Clock
+from torchleak.trace.steps import Identity, StepKind
 
 
 @dataclass(frozen=True)
 class TakeTurns(Task):
-    clock: Clock | None
+    step_kind: StepKind | None
     """None times the whole run, from the import of torch to the exit."""
     process: Identity
     warm_up: int
@@ -27,10 +27,10 @@ class TakeTurns(Task):
 
     @property
     def at_import(self) -> str | None:
-        return None if self.clock else "turns:time_whole_run"
+        return None if self.step_kind else "turns:time_whole_run"
 
-    def wants(self, clock: Clock, process: Identity) -> bool:
-        return (clock, process) == (self.clock, self.process)
+    def wants(self, step_kind: StepKind, process: Identity) -> bool:
+        return (step_kind, process) == (self.step_kind, self.process)
 
 
 @dataclass(frozen=True)

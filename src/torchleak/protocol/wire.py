@@ -8,7 +8,7 @@ import struct
 from typing import Any
 
 _LENGTH = struct.Struct("!I")
-_PACKAGES = ("torchleak.protocol.", "torchleak.verdict.")
+_PACKAGES = ("torchleak.protocol.", "torchleak.trace.")
 
 
 def encode(message: object) -> bytes:

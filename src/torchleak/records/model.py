@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 import msgspec
 
 from torchleak.support.estimate import Estimate
-from torchleak.verdict.judge import CONCLUSIVE, Verdict
+from torchleak.trace.outcomes import CONCLUSIVE, Outcome
 
 FORMAT = 1
 TIMING_METHOD = 2
@@ -62,7 +62,7 @@ class Entry(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=True, tag_f
 
 
 class Record(Entry, kw_only=True, frozen=True, tag="verdict"):
-    verdict: Verdict
+    verdict: Outcome
     steps: Amount = 0
     bytes_per_step: Amount | None = None
     counter: str | None = None

@@ -14,7 +14,7 @@ from markupsafe import Markup
 from torchleak.report.costs import format_seconds
 from torchleak.support.text import printable
 from torchleak.support.units import format_bytes
-from torchleak.verdict.judge import BYTE_COUNTERS, COUNTERS
+from torchleak.trace.counters import BYTE_COUNTERS, COUNTERS
 
 Unit = Literal["bytes", "seconds", "count"]
 FORMATS: dict[Unit, Callable[[float], str]] = {

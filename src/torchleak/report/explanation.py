@@ -10,11 +10,11 @@ from torchleak.explain.conclusion import format_chain
 from torchleak.explain.model import AllocationSite, Explanation, Inventory, LeakHolder, LeakSite
 from torchleak.explain.sites import site_frame
 from torchleak.protocol.findings import Frame, LiveHolder, Tensors
-from torchleak.protocol.jobs import Identity
 from torchleak.records.model import Record
 from torchleak.report.finding import as_json, process_name
 from torchleak.report.lines import Lines, line
 from torchleak.support.units import format_bytes
+from torchleak.trace.steps import Identity
 
 _SITES_SHOWN, _TENSORS_SHOWN, _STACKS_SHOWN = 6, 8, 3
 _HOLDERS_SHOWN, _LIVE_HOLDERS_SHOWN = 5, 10

@@ -4,15 +4,15 @@ from dataclasses import dataclass, field
 
 from torchleak.explain.model import Explanation, Stack
 from torchleak.explain.plan import growth_curve
-from torchleak.measuring.reading import Result
+from torchleak.measuring.results import Result
 from torchleak.protocol.findings import Frame
 from torchleak.report import explanation as wording
 from torchleak.report.chart import Chart, growth_chart
 from torchleak.report.finding import figure, heading
 from torchleak.report.pages import render_template
 from torchleak.support.masking import Mask
-from torchleak.verdict.judge import COUNTERS
-from torchleak.verdict.trend import WARM_UP_STEPS
+from torchleak.trace.counters import COUNTERS
+from torchleak.verdict.thresholds import WARM_UP_STEPS
 
 _NARROWEST_BAR = 0.004
 # The template nests one level for each frame.

@@ -8,7 +8,7 @@ import msgspec
 from torchleak.records.model import Record
 from torchleak.report.lines import Lines, line
 from torchleak.support.units import format_bytes
-from torchleak.verdict.judge import BYTE_COUNTERS, COUNTERS
+from torchleak.trace.counters import BYTE_COUNTERS, COUNTERS
 
 VERDICT_STYLES = {
     "leak": "bold red",
@@ -33,7 +33,7 @@ def as_json(record: Record) -> dict[str, Any]:
         "processes": [{**own, "bytes_per_step": record.bytes_per_step}] if record.steps else [],
     }
     details = {name: value for name, value in record.details.items() if name != "device_notes"}
-    return {**scenario, "packages": {}, **details, **shown}
+    return {**scenario, "packages": {}, "faults": [], "allowances": [], **details, **shown}
 
 
 def heading(record: Record) -> str:
@@ -83,7 +83,8 @@ def _outlook(record: Record) -> str:
     if "count_per_hour" in details:
         parts.append(f"{details['count_per_hour']:,} {record.counter} an hour at this pace")
     if "steps_until_full" in details:
-        what = _memory(record) if "bytes_per_hour" in details else "table of descriptors"
+        what = details.get("fills", _memory(record))
+        what = what if "bytes_per_hour" in details else "table of descriptors"
         parts.append(f"the {what} is full after about {details['steps_until_full']:,} steps")
     return "; ".join(parts)
 

@@ -4,7 +4,7 @@ import io
 
 from matplotlib.figure import Figure
 
-from torchleak.measuring.reading import Result
+from torchleak.measuring.results import Result
 from torchleak.records.model import Record
 from torchleak.report.chart import COLOURS, FORMATS, unit_of
 from torchleak.report.finding import heading

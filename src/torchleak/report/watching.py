@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 
-from torchleak.measuring.failures import NAME_A_STEP
+from torchleak.answer.fields import deadline_of, describe_process
+from torchleak.answer.notes import notes_on
+from torchleak.answer.reasons import NAME_A_STEP, reason
 from torchleak.report.finding import process_name
 from torchleak.support.units import format_bytes
-from torchleak.verdict.judge import FAULTS, MIN_STEPS
-from torchleak.verdict.series import describe_step
-from torchleak.watch.growth import Deadline
-from torchleak.watch.job import ProcessState, State
+from torchleak.verdict.model import Verdict
+from torchleak.verdict.outlook import Deadline
+from torchleak.verdict.thresholds import MIN_STEPS
+from torchleak.watch.job import JobState
 
 _SECONDS_WITHOUT_A_STEP = 600
 # A warning is repeated when the time left has shrunk to this share of what the last one gave.
@@ -23,10 +25,10 @@ def format_duration(seconds: float) -> str:
 
 
 def time_left(deadline: Deadline) -> str:
-    place = "job's cgroup" if deadline.place == "cgroup" else deadline.place
+    place = "job's cgroup" if deadline.room.place == "cgroup" else deadline.room.place
     return (
         f"At this rate the {place} is full in about {format_duration(deadline.seconds)} "
-        f"({format_bytes(deadline.room_bytes)} left)."
+        f"({format_bytes(deadline.room.free)} left)."
     )
 
 
@@ -37,40 +39,41 @@ class Announcer:
         self._warned: dict[int, float] = {}
         self._has_complained = False
 
-    def news(self, state: State, now: float) -> Iterator[str]:
+    def news(self, state: JobState, now: float) -> Iterator[str]:
         warned, self._warned = self._warned, {}
-        for process in state.processes:
-            yield from self._news_of(process, warned.get(process.fields["pid"]), state)
+        for own in state.verdict.processes:
+            yield from self._news_of(own, warned, state)
         if not self._has_complained and (complaint := _complaint(state, now)):
             self._has_complained = True
             yield complaint
 
-    def _news_of(self, process: ProcessState, said: float | None, state: State) -> Iterator[str]:
-        name, finding = process_name(process.fields), process.judgement.finding
-        if finding.verdict not in FAULTS:
+    def _news_of(self, own: Verdict, warned: dict[int, float], state: JobState) -> Iterator[str]:
+        trace, fields = state.trace, describe_process(state.trace, state.verdict, own)
+        name, said = process_name(fields), warned.get(fields["pid"])
+        if not own.faults:
             if said is not None:
                 yield f"{name} has stopped growing, so the warning is withdrawn"
             return
-        left = process.deadline.seconds if process.deadline else None
+        deadline = deadline_of(trace, state.verdict, own)
+        left = deadline.seconds if deadline else None
         is_nearer = said and left is not None and _SHORTEST_REMINDER < left < said * _REMINDER_SHARE
-        if said is None or is_nearer or (state.status is not None and state.status != 0):
+        if said is None or is_nearer or state.status:
             said = left or 0.0
-            sentences = [f"warning: {finding.verdict} in {name}: {finding.reason}."]
-            sentences += [time_left(process.deadline)] if process.deadline else []
-            sentences += [f"A step is {describe_step(process.judgement.clock)}."]
-            yield " ".join([*sentences, *process.judgement.notes])
-        self._warned[process.fields["pid"]] = said
+            sentences = [f"warning: {own.outcome} in {name}: {reason(trace, own)}."]
+            sentences += [time_left(deadline)] if deadline else []
+            yield " ".join([*sentences, *notes_on(trace, own, fields["counter"])])
+        self._warned[fields["pid"]] = said
 
 
-def _complaint(state: State, now: float) -> str | None:
+def _complaint(state: JobState, now: float) -> str | None:
     """Why there is no verdict."""
     record = state.record
-    if state.mishap:
-        return state.mishap
+    if state.probe_failure:
+        return state.probe_failure
     if state.status is not None:
         is_blind = record.verdict == "inconclusive" and record.steps < MIN_STEPS
         return record.reason if is_blind or record.verdict == "error" else None
-    if not state.processes and now - state.started > _SECONDS_WITHOUT_A_STEP:
+    if not state.verdict.processes and now - state.started > _SECONDS_WITHOUT_A_STEP:
         cause = f"no step has been seen; {NAME_A_STEP}" if record.torch else "torch is not imported"
         return f"after {format_duration(now - state.started)}, {cause}"
     return None

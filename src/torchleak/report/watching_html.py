@@ -1,5 +1,6 @@
 """A watched job as one offline page."""
 
+from torchleak.answer.fields import deadline_of
 from torchleak.records.model import Record
 from torchleak.report.chart import FORMATS, Chart, growth_chart, unit_of
 from torchleak.report.finding import figure, heading, process_name
@@ -7,8 +8,10 @@ from torchleak.report.pages import render_template
 from torchleak.report.watching import format_duration, time_left
 from torchleak.support.masking import Mask
 from torchleak.support.units import MIB
-from torchleak.verdict.judge import COUNTERS
-from torchleak.watch.job import ProcessState, State
+from torchleak.trace.counters import COUNTERS
+from torchleak.verdict.model import Verdict
+from torchleak.verdict.watching import stretch
+from torchleak.watch.job import JobState
 
 _TITLES = {
     "heap": "heap: live on the host",
@@ -20,7 +23,7 @@ _TITLES = {
 _LEAST_BYTES, _LEAST_SHARE, _LEAST_COUNT = MIB // 4, 0.02, 8
 
 
-def render_page(record: Record, state: State) -> str:
+def render_page(record: Record, state: JobState) -> str:
     """`record` is the state's, masked. No other text of the user's is shown."""
     return render_template(
         "watching.html.j2",
@@ -29,22 +32,29 @@ def render_page(record: Record, state: State) -> str:
         heading=heading(record),
         figure=figure(record),
         is_running=state.status is None,
-        processes=[(process, _charts(process, state.started)) for process in state.processes],
+        processes=[
+            (fields, deadline_of(state.trace, state.verdict, own), _charts(own, state.started))
+            for fields, own in zip(
+                record.details["processes"], state.verdict.processes, strict=True
+            )
+        ],
         process_name=process_name,
         time_left=time_left,
     )
 
 
-def _charts(process: ProcessState, started: float) -> list[Chart]:
-    samples, finding = process.series.samples, process.judgement.finding
-    steps, times = samples["step"][1:], process.series.times[1:]
+def _charts(verdict: Verdict, started: float) -> list[Chart]:
+    assert verdict.process and verdict.series
+    whole = verdict.process.series_of(verdict.series.step_kind) or verdict.series
+    series = stretch(whole, 0, whole.times[-1])
+    samples, steps, times = series.samples, series.samples["step"][1:], series.times[1:]
     if len(steps) < 2:
         return []
     span = " to ".join(format_duration(times[end] - started) for end in (0, -1))
     charts: list[Chart] = []
     for counter in (name for name in COUNTERS if name in samples):
         values = samples[counter][1:]
-        is_blamed = finding.verdict == "leak" and counter == finding.counter
+        is_blamed = counter in verdict.growth
         if not is_blamed and not (counter in _TITLES and any(values)):
             continue
         unit, low = unit_of(counter), min(values)

@@ -11,8 +11,8 @@ import psutil
 
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.process_tree import default_memory_cap
-from torchleak.measuring.reading import Result
 from torchleak.measuring.request import Request
+from torchleak.measuring.results import Result
 from torchleak.records.model import Record
 from torchleak.support.units import GIB
 

@@ -7,8 +7,8 @@ from torchleak.history.entries import Place, comparable
 from torchleak.measuring.archive import Archive
 from torchleak.measuring.availability import why_absent
 from torchleak.measuring.conditions import is_of_this_system
-from torchleak.measuring.reading import unsupported
 from torchleak.measuring.request import Request
+from torchleak.measuring.results import unsupported
 from torchleak.records.machine import operating_system
 from torchleak.records.model import Entry, Key, Record, Timing, best
 from torchleak.records.privacy import anonymous

@@ -9,7 +9,7 @@ from torchleak.environments.cache import installed_versions, use_environment
 from torchleak.environments.prefetching import Prefetcher
 from torchleak.measuring.archive import Archive
 from torchleak.measuring.measurer import Measurer
-from torchleak.measuring.reading import unsupported
+from torchleak.measuring.results import unsupported
 from torchleak.records.hardware import describe_this_machine
 from torchleak.records.model import Entry
 from torchleak.support.errors import Unavailable

@@ -16,7 +16,7 @@ from torchleak.records.model import TIMING_METHOD, Key, Timing
 from torchleak.support.estimate import Estimate, Unmeasured
 from torchleak.support.progress import OnceLog
 from torchleak.targets.catalogue import IMPORT_TORCH
-from torchleak.verdict.judge import Limits
+from torchleak.trace.model import Limits
 
 
 class Timer(ExitStack):

@@ -1,1 +1,1 @@
-"""Pure: samples in, verdict out. It runs in both worlds."""
+"""Pure: a trace in, a verdict out. No English, no flags, and no look at the machine."""

@@ -1,43 +1,36 @@
-"""Pure: copy-on-write. Forked workers share their parent's pages until they touch its objects."""
+"""Copy-on-write. Forked workers share their parent's pages until they touch its objects."""
 
 from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from typing import Mapping, Sequence
+from typing import Sequence
 
-from torchleak.support.units import KIB, MIB, format_bytes
-from torchleak.verdict.trend import Scale, keeps_rising, late_rate
-
-# Every worker copies some of the interpreter and of torch, most of it in the first steps.
-_LEAST_STEPS, _SHORT_RUN = 20, 100
-_LATE_PER_WORKER, _LATE_PER_WORKER_IN_SHORT_RUN = 2 * MIB, 8 * MIB
-_NOTABLE_PER_WORKER = 64 * MIB
-# A healthy loader copies about 17 KiB a step, evenly and for thousands of steps. So growth is
-# projected only where it is much faster than that, and has gone some way.
-_PROJECTED_FROM_RATE, _PROJECTED_FROM_SIZE_PER_WORKER = 40 * KIB, 12 * MIB
+from torchleak.trace.counters import COUNTERS, Samples, Scale
+from torchleak.verdict import thresholds as limit
+from torchleak.verdict.trend import keeps_rising, late_rate
 
 
-def copy_rate(samples: Mapping[str, Sequence[int]]) -> float:
+def copy_rate(samples: Samples) -> float:
     """Bytes a step that workers are still copying; 0 if they are not, or if it will stay small."""
     steps, copied = samples["step"], samples.get("copied", ())
-    if steps[-1] < _LEAST_STEPS or not any(copied):
+    if steps[-1] < limit.COPY_STEPS or not any(copied):
         return 0.0
     workers = max(1, *samples["processes"])
-    late = _LATE_PER_WORKER if steps[-1] >= _SHORT_RUN else _LATE_PER_WORKER_IN_SHORT_RUN
-    if not keeps_rising(steps, copied, Scale(floor=4 * KIB, evidence=late * workers)):
+    is_short = steps[-1] < limit.COPY_SHORT_RUN
+    late = limit.COPIED_LATE_IN_SHORT_RUN if is_short else limit.COPIED_LATE
+    if not keeps_rising(steps, copied, Scale(COUNTERS["children"].floor, late * workers)):
         return 0.0
     rate, size = late_rate(steps, copied), float(copied[-1])
-    if rate >= _PROJECTED_FROM_RATE and size >= _PROJECTED_FROM_SIZE_PER_WORKER * workers:
+    if rate >= limit.COPY_RATE_TO_PROJECT and size >= limit.COPIED_TO_PROJECT * workers:
         size = _final_size(steps, copied)
-    return rate * (size >= _NOTABLE_PER_WORKER * workers)
+    return rate * (size >= limit.NOTABLE * workers)
 
 
-def may_yet_be_notable(samples: Mapping[str, Sequence[int]]) -> bool:
-    """Copying is fast, but so far looks like ending soon. One early jump is enough for that."""
-    if not any(copied := samples.get("copied", ())):
-        return False
-    return late_rate(samples["step"], copied) >= _PROJECTED_FROM_RATE and not copy_rate(samples)
+def copies_fast(samples: Samples) -> bool:
+    """Such copying may look like ending soon, after one early jump, and yet go on."""
+    copied = samples.get("copied", ())
+    return any(copied) and late_rate(samples["step"], copied) >= limit.COPY_RATE_TO_PROJECT
 
 
 def _final_size(steps: Sequence[int], copied: Sequence[int]) -> float:
@@ -50,16 +43,3 @@ def _final_size(steps: Sequence[int], copied: Sequence[int]) -> float:
     if late >= early:
         return math.inf
     return copied[-1] + (copied[-1] - copied[middle]) * late / (early - late)
-
-
-def about_copies(samples: Mapping[str, Sequence[int]]) -> str | None:
-    copied = max(samples.get("copied", [0]))
-    workers = max(samples.get("processes", [0])) or 1
-    if not copy_rate(samples) and copied < _NOTABLE_PER_WORKER * workers:
-        return None
-    return (
-        f"Forked workers have copied {format_bytes(copied)} of their parent's memory "
-        "(copy-on-write): reading a Python object writes its reference count, so each worker ends "
-        "with its own copy of the dataset. Keep the data in a tensor, a numpy array that is not of "
-        "dtype object, or an Arrow table, in place of a list or dict."
-    )

@@ -1,299 +1,191 @@
-"""One series of readings in, one verdict out."""
+"""The one judge: of `check`, `watch`, `replay`, the API, pytest and the catalogue."""
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from dataclasses import dataclass, field, replace
-from statistics import median
-from typing import Literal, Mapping, Sequence
+from dataclasses import replace
+from typing import Iterable, Sequence
 
-from torchleak.support.units import GIB, KIB, MIB, format_bytes
-from torchleak.verdict.copies import copy_rate, may_yet_be_notable
-from torchleak.verdict.trend import WARM_UP_STEPS, Scale, Shape, Trend, assess, is_quiet
-
-# Raise this when a change to the probe or to these rules makes old and new figures incomparable.
-METHOD = 1
-
-Verdict = Literal[
-    "leak", "cycle", "fragmentation", "bounded", "clean", "inconclusive", "unsupported", "error"
-]
-FAULTS = ("leak", "cycle", "fragmentation")
-"""Gravest first."""
-CONCLUSIVE = (*FAULTS, "bounded", "clean")
-
-Samples = Mapping[str, Sequence[int]]
-"""Columns of readings: `step`, counters, `freed_<counter>` by gc, `stranded` and `held`."""
-
-Stop = Literal["quiet", "steps", "budget", "piled", "ended", "exhausted"]
-Resource = Literal["host", "device", "descriptors"]
-
-# malloc's smallest block is 32 B, so the smallest leak on every step is twice this floor. Warm-up
-# trickles in by a few KiB in all, which the evidence has to exceed.
-_EXACT = Scale(floor=16, evidence=8 * KIB, short_run_factor=4)
-# Pages move in lumps, and for reasons of the allocator's own.
-_PAGES = Scale(floor=4 * KIB, evidence=2 * MIB)
-# CUDA's driver loads kernels as they are first used, and pinned blocks are powers of two.
-_LUMPS = Scale(floor=4 * KIB, evidence=8 * MIB)
-_COUNT = Scale(floor=1 / 250, evidence=3)
-BYTE_COUNTERS = {
-    "heap": _EXACT,
-    "mapped": _EXACT,
-    "resident": Scale(floor=16 * KIB, evidence=8 * MIB),
-    "children": _PAGES,
-    "device_allocated": Scale(floor=4, evidence=1 * KIB),
-    "device_driver": Scale(floor=4 * KIB, evidence=128 * KIB),
-    "pinned": _LUMPS,
-}
-COUNTERS = {
-    **BYTE_COUNTERS,
-    "descriptors": _COUNT,
-    "threads": _COUNT,
-    "processes": _COUNT,
-    "python_objects": Scale(floor=0.25, evidence=128),
-}
-# On a Mac, what Metal's driver holds is the host's memory.
-_HOST_BYTES = ("heap", "mapped", "resident", "children", "pinned", "device_driver")
-_USED_UP_BY = {
-    "host": (*_HOST_BYTES, "threads", "processes"),
-    "device": ("device_allocated", "device_driver"),
-    "descriptors": ("descriptors",),
-}
-
-MIN_STEPS = 5
-PILE_BYTES = 1 * GIB
-# A few KB of cyclic garbage a step is ordinary Python.
-CYCLE_BYTES = 32_000
-# A caching allocator always holds a few part-used 20 MiB segments.
-STRANDED_BYTES = 128 * MIB
+from torchleak.trace.counters import COUNTERS, live_bytes
+from torchleak.trace.model import Series, Trace
+from torchleak.trace.outcomes import severity
+from torchleak.trace.steps import TRAINING, StepKind
+from torchleak.verdict import thresholds as limit
+from torchleak.verdict.detectors import find_shortfall
+from torchleak.verdict.model import Doubt, Fault, Verdict
+from torchleak.verdict.one_series import gravest_first, judge_series
+from torchleak.verdict.outlook import fits_until_it_ends
+from torchleak.verdict.stages import Stage, is_side_work, stages_of
+from torchleak.verdict.watching import with_lasting_growth
 
 
-@dataclass(frozen=True)
-class Limits:
-    budget: float = 15.0
-    max_steps: int = 2500
-    min_steps: int = 0
+def judge(trace: Trace) -> Verdict:
+    stages = {process: stages_of(trace, process) for process in trace.processes}
+    everywhere = [stage for own in stages.values() for stage in own]
+    judged = (judge_process(trace, own, everywhere) for own in stages.values())
+    processes = sorted(filter(None, judged), key=_rank_number)
+    verdict = _combine(processes) if processes else Verdict(doubts=(Doubt("no_step"),))
+    return _as_it_ended(trace, replace(verdict, processes=tuple(processes)))
 
 
-@dataclass(frozen=True)
-class Exhaustion:
-    """The run ended because something ran out."""
-
-    resource: Resource
-    message: str
-    stranded: int = 0
-    shortfall: int | None = None
-
-
-@dataclass(frozen=True)
-class Finding:
-    verdict: Verdict
-    reason: str
-    steps: int = 0
-    bytes_per_step: int | None = None
-    counter: str | None = None
-    detection_limit_bytes: int | None = None
-    stranded_bytes: int | None = None
-    plateau_bytes: int | None = None
-    growth: dict[str, float] = field(default_factory=dict)
-    """Per step, for every counter that still grows."""
-
-
-def gravity(verdict: str) -> int:
-    """Of several verdicts, the one with the highest stands for all."""
-    return ("clean", "bounded", "unsupported", "inconclusive", "error", *FAULTS[::-1]).index(
-        verdict
-    )
-
-
-def exit_code(verdict: str) -> int:
-    """`git bisect run`'s codes: good, bad, skip."""
-    return 1 if verdict in FAULTS else 0 if verdict in CONCLUSIVE else 125
-
-
-def should_stop(samples: Samples, seconds: float, limits: Limits) -> Stop | None:
-    """`seconds` are counted from the end of the first step."""
-    steps = samples["step"]
-    end = steps[-1]
-    if end >= limits.max_steps:
-        return "steps"
-    if end < MIN_STEPS:
+def judge_process(trace: Trace, own: list[Stage], everywhere: list[Stage]) -> Verdict | None:
+    """From the stages of one process. None if it has taken no step that counts."""
+    if trace.ending.exhaustion:  # only what it was doing then can be to blame
+        work = [stage for stage in own if stage.is_current]
+    else:
+        work = [stage for stage in own if not is_side_work(trace, stage, everywhere)]
+    if not work:
         return None
-    if (
-        end >= limits.min_steps and seconds + seconds / (end - 1) >= limits.budget
-    ):  # no room for more
-        return "budget"
-    host = [samples[name] for name in _USED_UP_BY["host"] if name in samples]
-    piled = any(values[-1] - values[1] >= PILE_BYTES for values in host)
-    if piled and end >= limits.min_steps and judge(samples, "piled").verdict == "leak":
-        return "piled"
-    # 250 steps hold five rounds of a leak on one step in 50. Growth after the first 25 steps needs
-    # twice that silence. Cheap steps go on for a moment more, in case of rarer events.
-    silence = min(500, max(250, end - 25))
-    if end < max(limits.min_steps, silence + WARM_UP_STEPS) or seconds < 0.2:
-        return None
-    scales = _scales(samples).items()
-    quiet = all(is_quiet(steps, samples[name], scale, silence) for name, scale in scales)
-    quiet = quiet and not may_yet_be_notable(samples)
-    # A few small jumps can pass for silence and still leave doubt, which more steps settle.
-    return "quiet" if quiet and judge(samples, "quiet").verdict in CONCLUSIVE else None
-
-
-def judge(samples: Samples, stop: Stop, exhaustion: Exhaustion | None = None) -> Finding:
-    steps = samples.get("step", ())
-    end = steps[-1] if steps else 0
-    if exhaustion:
-        return _judge_exhaustion(samples, end, exhaustion)
-    if end < MIN_STEPS:
-        reason = f"only {end} of the {MIN_STEPS} steps that a verdict needs ran; {_ADVICE[stop]}"
-        return Finding("inconclusive", reason, end)
-
-    trends = _trends(samples)
-    limit = max(trend.limit for name, trend in trends.items() if name in BYTE_COUNTERS)
-    # Where the cache is kept, a step's own tensors often land in a large segment for a while.
-    last = 12 if "device_reserved" in samples else 3
-    stranded = min(samples["stranded"][-last:]) if "stranded" in samples else None
-    base = Finding("clean", "", end, 0, None, round(limit), stranded)
-
-    if any(trend.shape is Shape.GROWING for trend in trends.values()):
-        return _leak(base, trends, _FOLLOWED[stop])
-    counter, freed = _freed_per_step(samples)
-    if freed >= CYCLE_BYTES:
-        reason = f"{format_bytes(freed)} a step piles up until the cycle collector frees it"
-        return replace(
-            base, verdict="cycle", reason=reason, bytes_per_step=round(freed), counter=counter
-        )
-    unsure = _largest(trends, Shape.UNSURE)
-    if stranded and "held" in samples and stranded >= max(STRANDED_BYTES, samples["held"][-1]):
-        reason = (
-            f"the allocator cannot give back {format_bytes(stranded)}: it lies in segments pinned "
-            f"by {format_bytes(samples['held'][-1])} of live tensors"
-        )
-        return replace(base, verdict="fragmentation", reason=reason, counter="device_reserved")
-    if unsure:
-        reason = (
-            f"{unsure} rose by about {_amount(unsure, trends[unsure].rate)} a step, but {end:,} "
-            f"steps are too few to tell a leak from warm-up or a cache; {_ADVICE[stop]}"
-        )
-        return replace(
-            base, verdict="inconclusive", reason=reason, counter=unsure, bytes_per_step=None
-        )
-    settled = _largest(trends, Shape.SETTLED)
-    if settled:
-        gained = trends[settled].gained
-        reason = f"{settled} grew by {_amount(settled, gained)} and had stopped by step {end:,}"
-        plateau = round(gained) if settled in BYTE_COUNTERS else None
-        return replace(
-            base, verdict="bounded", reason=reason, counter=settled, plateau_bytes=plateau
-        )
-    return replace(base, reason=f"no growth above {format_bytes(limit)} a step in {end:,} steps")
-
-
-_FOLLOWED = {
-    "quiet": "at the end of the run",
-    "steps": "at the step limit",
-    "budget": "when the time budget ran out",
-    "piled": "when 1 GiB had piled up",
-    "ended": "when the loop ended",
-}
-_ADVICE = {
-    "quiet": "raise --min-steps",
-    "steps": "raise --steps",
-    "budget": "raise --budget",
-    "piled": "raise --min-steps",
-    "ended": "give the loop more iterations, or choose another with --loop",
-}
-
-
-def _scales(samples: Samples) -> dict[str, Scale]:
-    """A coarse counter that is not in use must not raise the detection limit."""
-    scales = {name: scale for name, scale in COUNTERS.items() if name in samples}
-    optional = ["children"]
-    if "pinned" in samples:  # on CUDA
-        scales["device_driver"] = _LUMPS
-        optional += ["pinned", "device_driver"]
-    return {n: scale for n, scale in scales.items() if n not in optional or any(samples[n])}
-
-
-def _trends(samples: Samples) -> dict[str, Trend]:
-    steps = samples["step"]
-    trends = {name: assess(steps, samples[name], scale) for name, scale in _scales(samples).items()}
-    if copying := copy_rate(samples):
-        own = trends.get("children")
-        rate = copying + (own.rate if own and own.shape is Shape.GROWING else 0)
-        trends["children"] = Trend(Shape.GROWING, _PAGES.floor, rate)
-    if "threads" in trends and trends["threads"].shape is not Shape.FLAT:
-        trends.pop("mapped", None)  # each thread reserves a stack that it barely touches
-    return trends
-
-
-def _leak(base: Finding, trends: Mapping[str, Trend], followed: str) -> Finding:
-    growth = {name: t.rate for name, t in trends.items() if t.shape is Shape.GROWING}
-    counter = _largest(trends, Shape.GROWING)
-    assert counter is not None
-    named = [counter, *(name for name in growth if name not in BYTE_COUNTERS and name != counter)]
-    rates = " and ".join(f"{name} by {_amount(name, growth[name])}" for name in named)
-    reason = (
-        f"still growing after {base.steps:,} steps, {followed}: {rates} a step "
-        "(a cache larger than this would look the same)"
-    )
-    in_bytes = counter in BYTE_COUNTERS
+    verdict = _combine([_judge_stage(trace, stage) for stage in work])
+    left_out = [stage.lead for stage in own if stage not in work]
+    steps = max(series.steps for series in own[0].process.series)
+    too_few = [Doubt("min_steps", amount=steps)] if steps < trace.policy.limits.min_steps else []
     return replace(
-        base,
-        verdict="leak",
-        reason=reason,
-        counter=counter,
-        bytes_per_step=round(growth[counter]) if in_bytes else 0,
-        detection_limit_bytes=round(trends[counter].limit)
-        if in_bytes
-        else base.detection_limit_bytes,
-        growth={name: round(rate, 3) for name, rate in growth.items()},
+        verdict, doubts=(*verdict.doubts, *too_few), left_out=(*verdict.left_out, *left_out)
     )
 
 
-def _judge_exhaustion(samples: Samples, end: int, exhaustion: Exhaustion) -> Finding:
-    trends = _trends(samples) if end >= WARM_UP_STEPS else {}
-    culprits = (trends[name] for name in _USED_UP_BY[exhaustion.resource] if name in trends)
-    if any(trend.shape is Shape.GROWING for trend in culprits):
-        limit = max(trend.limit for name, trend in trends.items() if name in BYTE_COUNTERS)
-        base = Finding("leak", "", end, detection_limit_bytes=round(limit))
-        return _leak(base, trends, f"when it {exhaustion.message}")
-    if exhaustion.shortfall is not None and 0 < exhaustion.shortfall <= exhaustion.stranded:
-        reason = (
-            f"{exhaustion.message}, {format_bytes(exhaustion.shortfall)} short, while "
-            f"{format_bytes(exhaustion.stranded)} lay stranded in part-used segments"
-        )
-        return Finding(
-            "fragmentation", reason, end, 0, "device_reserved", None, exhaustion.stranded
-        )
-    reason = f"{exhaustion.message} in step {end + 1:,}, with no steady growth before it"
-    return Finding("error", reason, end)
+def _rank_number(verdict: Verdict) -> int:
+    return (verdict.process and verdict.process.identity.rank) or 0
 
 
-def _freed_per_step(samples: Samples) -> tuple[str | None, float]:
-    """What collections free in the second half of the run, if they keep finding it."""
-    steps = samples["step"]
-    start = max(1, min(bisect_left(steps, steps[-1] / 2), len(steps) - 3))
-    best: tuple[str | None, float] = (None, 0.0)
-    for name in BYTE_COUNTERS:
-        freed = samples.get(f"freed_{name}", ())[start:]
-        if len(freed) >= 3:
-            # No single collection may carry the mean: cap each at the largest that recurs.
-            cap = median(sorted(freed)[-5:])
-            rate = sum(min(amount, cap) for amount in freed) / (steps[-1] - steps[start - 1])
-            if rate > best[1]:
-                best = (name, rate)
-    return best
+def _judge_stage(trace: Trace, stage: Stage) -> Verdict:
+    """The best series is the step, unless another one is where the growth happens."""
+    main = stage.lead
+    verdicts = {series: judge_series(trace, stage.process, series) for series in stage.series}
+    loops = main.step_kind.loop.outwards() if main.step_kind.loop else ()
+    around = [
+        s for loop in loops for s in stage.series[1:] if s.step_kind == StepKind("loop", loop)
+    ]
+    beside = [series for series in stage.series[1:] if series not in around]
+    recurring = [series for series in beside if series.passes > 1 and _stays(series, main)]
+    sightings = [
+        (fault, verdicts[series])
+        for series in (main, *recurring, *around)
+        for fault in verdicts[series].faults
+        if _happens_within(verdicts[series], fault)
+    ]
+    sightings += [(f, verdicts[s]) for s in (main, *around) for f in verdicts[s].faults]
+    if faults := _each_once(fault for fault, _ in sightings):
+        verdict = replace(dict(sightings)[faults[0]], faults=faults)
+    else:
+        verdict = _without_fault(verdicts[main], [verdicts[series] for series in around])
+    phases = [s for s in beside if s.step_kind.source != "loop" and s not in recurring]
+    verdict = replace(verdict, let_go=verdict.let_go or verdicts[main].let_go, left_out=(*phases,))
+    if trace.policy.observer == "watch":
+        return with_lasting_growth(trace, stage, verdict)
+    return _unless_it_is_set_up(trace, stage, verdict)
 
 
-def _largest(trends: Mapping[str, Trend], shape: Shape) -> str | None:
-    """The counter of that shape that moved most; any byte counter goes before a count."""
-    names = [name for name, trend in trends.items() if trend.shape is shape]
-    return max(
-        names,
-        key=lambda name: (name in BYTE_COUNTERS, trends[name].rate, trends[name].gained),
-        default=None,
+def _without_fault(main: Verdict, around: list[Verdict]) -> Verdict:
+    for outer in around:  # its last reading may be the only one after the last pass
+        if outer.steps < limit.MIN_STEPS and any(doubt.counter for doubt in outer.doubts):
+            return outer
+    if main.let_go and main.series and main.series.step_kind.source == "loop":
+        return next((outer for outer in around if not outer.doubts), main)
+    return main
+
+
+def _unless_it_is_set_up(trace: Trace, stage: Stage, verdict: Verdict) -> Verdict:
+    """A plain loop that was not seen to its end may be loading data for what follows it."""
+    is_unfinished = stage.is_current and stage.process.stop != "ended"
+    is_open = is_unfinished and not trace.policy.is_step_named and not trace.ending.exhaustion
+    if not (is_open and stage.only_loops and stage.may_be_set_up and verdict.growth):
+        return verdict
+    if not fits_until_it_ends(trace, stage, verdict):
+        return verdict
+    others = tuple(fault for fault in verdict.faults if fault.kind != "leak")
+    first = verdict.faults[0]
+    return replace(verdict, faults=others, doubts=(Doubt("set_up", first.counter, first.rate),))
+
+
+def _each_once(faults: Iterable[Fault]) -> tuple[Fault, ...]:
+    first: dict[tuple[str, str], Fault] = {}
+    for fault in faults:
+        first.setdefault((fault.kind, fault.counter), fault)
+    return tuple(gravest_first(first.values()))
+
+
+def _combine(verdicts: Sequence[Verdict]) -> Verdict:
+    """Of several stages or processes, the gravest stands for all, and takes the others' faults."""
+    main = max(verdicts, key=lambda v: (v.steps >= limit.MIN_STEPS, v.series and v.series.rank))
+
+    def weight(verdict: Verdict) -> tuple[int, int, bool]:
+        rate = verdict.faults[0].bytes_per_step if verdict.faults else 0
+        counts = verdict.faults or verdict is main or _can_overrule(verdict, main)
+        return severity(verdict.outcome) if counts else -1, rate, verdict is main
+
+    chosen = max(verdicts, key=weight)
+    others = (f for verdict in verdicts for f in verdict.faults if f not in chosen.faults[:1])
+    return replace(chosen, faults=_each_once([*chosen.faults, *others]))
+
+
+def _can_overrule(verdict: Verdict, main: Verdict) -> bool:
+    """With no fault. A doubt about a brief stage or a short-lived child is not the program's."""
+    if verdict.steps < limit.MIN_STEPS or not verdict.series or not main.series:
+        return False
+    is_brief = verdict.steps < limit.PEER_SHARE * main.steps
+    if not is_brief and verdict.series.step_kind.source == main.series.step_kind.source:
+        return True
+    live = live_bytes(verdict.series.samples)
+    has_grown = live[-1] - live[len(live) // 2] >= limit.SIZEABLE
+    return bool(verdict.doubts) and has_grown and verdict.steps >= limit.SHORT_LOOP
+
+
+def _happens_within(verdict: Verdict, fault: Fault) -> bool:
+    """Whether the growth comes with the series' own steps, and not between its passes."""
+    series, samples = verdict.series, verdict.unexplained
+    if series is None or fault.counter not in samples or fault.kind == "fragmentation":
+        return True
+    steps, passes, values = samples["step"], samples["pass"], samples[fault.counter]
+    rows = [row for row in range(3, len(steps)) if passes[row] == passes[row - 1]]
+    if fault.evidence == "garbage":
+        gained = sum(samples[f"freed_{fault.counter}"][row] for row in rows)
+    else:
+        gained = sum(values[row] - values[row - 1] for row in rows)
+    span = sum(steps[row] - steps[row - 1] for row in rows)
+    is_brief = series.steps < limit.SHORT_LOOP * series.passes
+    is_brief = is_brief and series.step_kind.source not in TRAINING
+    share = limit.RATE_MATCH_IN_BRIEF_PASSES if is_brief else limit.RATE_MATCH
+    return span > 0 and abs(gained / span - fault.rate) < fault.rate * share
+
+
+def _stays(series: Series, main: Series) -> bool:
+    """Whether it grew in more than one pass, and the main steps that came later still had that."""
+    live, passes = live_bytes(series.samples), series.samples["pass"]
+    last_pass = passes.index(passes[-1])
+    if last_pass < limit.MIN_STEPS:  # only a trial came before, such as of the validation step
+        return False
+    before: list[int] = []
+    after: list[int] = []
+    for level, time in zip(live_bytes(main.samples), main.times):
+        (after if time > series.times[last_pass - 1] else before).append(level)
+    gained = live[last_pass - 1] - live[limit.WARM_UP_STEPS]
+    warm = before[limit.WARM_UP_STEPS :] or before
+    return not (before and after) or min(after) - min(warm) > gained / 2
+
+
+def _as_it_ended(trace: Trace, verdict: Verdict) -> Verdict:
+    """A run that went wrong is an error, unless a fault can be what brought it down."""
+    ending = trace.ending
+    if ending.exhaustion:
+        culprits = [f for f in verdict.faults if _uses_up(f, ending.exhaustion.resource)]
+        if verdict.series is None:
+            culprits = [*find_shortfall(Series(StepKind("run")), ending.exhaustion)]
+            verdict = replace(verdict, faults=tuple(culprits))
+        return verdict if culprits else replace(verdict, faults=(), failure="error")
+    if ending.how == "unsupported":
+        return replace(verdict, faults=(), failure="unsupported")
+    piled = max(
+        (f.bytes_per_step * verdict.steps for f in verdict.faults if f.is_growth), default=0
     )
+    if ending.how == "failed" and piled < limit.NOTABLE:
+        return replace(verdict, faults=(), failure="error")
+    if ending.how == "cut_short" and verdict.steps < limit.MIN_STEPS and not verdict.faults:
+        return replace(verdict, failure="error")
+    return verdict
 
 
-def _amount(counter: str, value: float) -> str:
-    return format_bytes(value) if counter in BYTE_COUNTERS else f"{value:.3g}"
+def _uses_up(fault: Fault, resource: str) -> bool:
+    if fault.kind == "fragmentation":
+        return resource == ("host" if fault.evidence == "holes" else "device")
+    return fault.is_growth and resource in COUNTERS[fault.counter].uses_up

@@ -1,205 +1,132 @@
-"""Judges one series of a program: what stays from pass to pass, apart from what is let go."""
+"""What stays in one counter from pass to pass, where memory is let go or comes in jumps."""
 
 from __future__ import annotations
 
-from bisect import bisect_right
-from dataclasses import replace
+from dataclasses import dataclass
 from itertools import accumulate
 from statistics import median
+from typing import Literal, Sequence
 
-from torchleak.support.units import KIB, format_bytes
-from torchleak.verdict.judge import (
-    BYTE_COUNTERS,
-    CYCLE_BYTES,
-    FAULTS,
-    MIN_STEPS,
-    Finding,
-    Samples,
-    Stop,
-    judge,
-)
-from torchleak.verdict.series import levels, select
-
-# Less than this between two passes may be the interpreter's, or a framework's, own bookkeeping.
-NOTICEABLE = 32 * KIB
-SIZEABLE = 256 * KIB
-# Frameworks warm up in uneven trickles for hundreds of steps.
-_TRICKLE_BYTES, _TRICKLE_STEPS = 512, 50
+from torchleak.trace.counters import COUNTERS, CounterSpec, Samples, live_bytes
+from torchleak.verdict import thresholds as limit
+from torchleak.verdict.trend import Shape, Trend, assess, deepest_fall
 
 
-def judge_series(samples: Samples, stop: Stop) -> tuple[Finding, Samples]:
-    """The finding, and the readings that it rests on."""
-    troughs = find_troughs(samples)
-    if troughs:
-        kept = select(samples, [*range(min(3, troughs[0])), *troughs])
-        if len(troughs) > MIN_STEPS:
-            kept = select(samples, [0, 1, 2, *troughs[1:]])  # the first was met by chance, and late
-            return _judge_steps(kept, stop), kept
-        return _judge_troughs(samples, troughs, stop), kept
-    finding = _judge_steps(samples, stop)
-    if finding.verdict not in FAULTS and (stairs := _find_stairs(samples)):
-        rare = judge_few_passes(select(samples, stairs), "jumps")
-        if rare.verdict == "leak":
-            return replace(rare, steps=finding.steps), select(samples, [0, 1, 2, *stairs])
-    return finding, samples
-
-
-def leak_under_sawtooth(samples: Samples, stop: Stop) -> tuple[Finding, Samples] | None:
-    """What stays in the troughs, where a buffer that is emptied now and then hides it."""
-    if len(find_troughs(samples)) < 3:
-        return None
-    finding, kept = judge_series(samples, stop)
-    return (finding, kept) if finding.verdict == "leak" else None
-
-
-def _find_stairs(samples: Samples) -> list[int]:
-    """The readings after the last few large jumps, if the next is not yet overdue."""
-    live, steps = levels(samples), samples["step"]
-    # The floor from here on, so that a jump that is let go again is none.
-    floors = list(accumulate(reversed(live), min))[::-1]
-    jumps = [i for i in range(4, len(live) - 1) if floors[i] - floors[i - 1] >= SIZEABLE][-5:]
-    if len(jumps) < 3 or steps[-1] - steps[jumps[-1]] > 1.2 * (steps[jumps[-1]] - steps[jumps[-2]]):
-        return []
-    is_ramp = any(later - earlier < 3 for earlier, later in zip(jumps, jumps[1:]))
-    return [] if is_ramp else jumps
+@dataclass(frozen=True)
+class Kept:
+    trend: Trend
+    evidence: Literal["steady", "passes", "jumps"] = "steady"
+    rows: Sequence[int] = ()
+    """The readings that show it, if not all do."""
+    last_gain: int = 0
+    """Of the last pass or jump."""
 
 
 def find_troughs(samples: Samples) -> list[int]:
     """The readings after which a long, even climb was let go, if the run is made of such climbs."""
-    live, steps = levels(samples), samples["step"]
+    live, steps = live_bytes(samples), samples["step"]
     rises = [later - earlier for earlier, later in zip(live, live[1:])]
+    is_rise = [rise >= COUNTERS["heap"].floor for rise in rises]
+    falls = [row + 1 for row in range(3, len(rises)) if -rises[row] > limit.NOTICEABLE]
     troughs = [
-        index + 1
-        for index in range(4, len(rises))
-        if min(rises[index - 3 : index]) > 0
-        and -rises[index] > max(NOTICEABLE, 1.5 * max(rises[index - 3 : index]))
+        row
+        for row in falls
+        if row > 4
+        and all(is_rise[row - 4 : row - 1])
+        and -rises[row - 1] > limit.FALL_OVER_RISE * max(rises[row - 4 : row - 1])
     ]
-    falls = [index + 1 for index in range(3, len(rises)) if -rises[index] > NOTICEABLE]
-    if _are_regular([steps[index] for index in falls]):  # short teeth, with few readings in each
+    if _are_regular([steps[row] for row in falls]):  # short teeth, with few readings in each
         troughs = falls
-    elif not troughs or sum(rise > 0 for rise in rises) < 0.75 * len(rises):
+    elif not troughs or sum(is_rise) < limit.RISING_SHARE * len(rises):
         return []
-    ends = [0, *(steps[index] for index in troughs)]
+    ends = [0, *(steps[row] for row in troughs)]
     longest = max(later - earlier for earlier, later in zip(ends, ends[1:]))
-    # One release early on says nothing of a longer climb after it.
-    return troughs if steps[-1] - ends[-1] <= 1.5 * longest else []
+    return troughs if steps[-1] - ends[-1] <= limit.LONGEST_TOOTH * longest else []
 
 
 def _are_regular(steps: list[int]) -> bool:
     gaps = [later - earlier for earlier, later in zip(steps, steps[1:])]
     usual = median(gaps or [0])
-    alike = sum(abs(gap - usual) <= usual / 20 for gap in gaps)
-    return len(gaps) >= MIN_STEPS and usual >= MIN_STEPS and alike >= 0.75 * len(gaps)
+    alike = sum(abs(gap - usual) <= usual * limit.REGULAR_WITHIN for gap in gaps)
+    return min(len(gaps), usual) >= limit.MIN_STEPS and alike >= limit.REGULAR_SHARE * len(gaps)
 
 
-def let_go_bytes(samples: Samples) -> int:
-    live = levels(samples)
-    return round(median([live[index - 1] - live[index] for index in find_troughs(samples)] or [0]))
+def usual_fall(values: Sequence[int], troughs: Sequence[int]) -> int:
+    return round(median([values[row - 1] - values[row] for row in troughs] or [0]))
 
 
-def rate_within_passes(samples: Samples, counter: str, *, cycle: bool) -> float | None:
-    """Growth per step between readings that nothing else came between; None if there are none."""
-    steps, passes, values = samples["step"], samples["pass"], samples[counter]
-    pairs = [i for i in range(3, len(steps)) if passes[i] == passes[i - 1]]
-    if not pairs:
+def kept_in_troughs(
+    steps: Sequence[int], values: Sequence[int], scale: CounterSpec, troughs: list[int]
+) -> Kept | None:
+    """None for a counter that takes no part in the sawtooth."""
+    starts = [limit.WARM_UP_STEPS, *troughs]
+    climbs = [values[end - 1] - values[start] for start, end in zip(starts, troughs)]
+    if not troughs or usual_fall(values, troughs) <= limit.LEAST_FALL_SHARE * max(0, *climbs):
         return None
-    gains = (samples[f"freed_{counter}"][i] if cycle else values[i] - values[i - 1] for i in pairs)
-    return sum(gains) / sum(steps[i] - steps[i - 1] for i in pairs)
-
-
-def judge_few_passes(ends: Samples, passes: str = "passes") -> Finding:
-    """From readings at the ends of too few passes for a trend. Each stands for many steps."""
-    steps = ends["step"]
-    spans = [later - earlier for earlier, later in zip(steps, steps[1:])]
-    gains = {
-        name: [later - earlier for earlier, later in zip(ends[name], ends[name][1:])]
-        for name in BYTE_COUNTERS
-        if name in ends
-    }
-    counter = max(gains, key=lambda name: gains[name][-1])
-    rates = [gain / max(1, span) for gain, span in zip(gains[counter], spans)]
-    limit = round(max(BYTE_COUNTERS[counter].floor, NOTICEABLE / max(1, spans[-1])))
-    base = Finding("clean", "", steps[-1], 0, None, limit)
-    evidence = max(NOTICEABLE, BYTE_COUNTERS[counter].evidence)
-    if len(rates) > 1 and min(gains[counter]) >= evidence and min(rates) > 0.7 * max(rates):
-        rate = median(rates)
-        reason = (
-            f"each of the last {len(rates)} {passes} kept as much as the one before: {counter} by "
-            f"{format_bytes(rate)} a step (a cache larger than this would look the same)"
-        )
-        figures = {"counter": counter, "bytes_per_step": round(rate), "growth": {counter: rate}}
-        return replace(base, verdict="leak", reason=reason, **figures)  # type: ignore[arg-type]
-    for name in gains:
-        freed = _without_ordinary_garbage(ends).get(f"freed_{name}", ())[1:]
-        if len(freed) > 1 and all(n >= CYCLE_BYTES * span for n, span in zip(freed, spans)):
-            rate = median(n / span for n, span in zip(ends[f"freed_{name}"][1:], spans))
-            reason = f"{format_bytes(rate)} a step piles up until the cycle collector frees it"
-            return replace(
-                base, verdict="cycle", reason=reason, counter=name, bytes_per_step=round(rate)
-            )
-    if gains[counter][-1] >= max(SIZEABLE, evidence):
-        return _too_few_passes(base, counter, gains[counter][-1])
-    limit = round(max(limit, rates[-1]))
-    reason = f"no growth above {format_bytes(limit)} a step stays from pass to pass"
-    return replace(base, reason=reason, detection_limit_bytes=limit)
-
-
-def _judge_troughs(samples: Samples, troughs: list[int], stop: Stop) -> Finding:
-    garbage = _judge_steps(samples, stop)
+    if len(troughs) > limit.MIN_STEPS:
+        rows = [0, 1, 2, *troughs[1:]]  # the first trough was met by chance, and late
+        return Kept(assess(_pick(steps, rows), _pick(values, rows), scale), rows=rows)
+    rows = [0, 1, 2, *troughs]
     if len(troughs) > 1:
-        finding = judge_few_passes(select(samples, troughs[-3:]))
+        return kept_between(steps, values, scale, troughs[-3:], rows)
+    # What the first pass left behind includes its warm-up, so it proves no leak.
+    left = values[troughs[0]] - values[limit.WARM_UP_STEPS]
+    is_much = left > max(limit.SIZEABLE, scale.evidence, limit.FIRST_PASS_SHARE * climbs[0])
+    unseen = max(limit.NOTICEABLE, left) / steps[troughs[0]]
+    return Kept(Trend(Shape.UNSURE if is_much else Shape.FLAT, unseen), "passes", rows, left)
+
+
+def kept_between(
+    steps: Sequence[int],
+    values: Sequence[int],
+    scale: CounterSpec,
+    ends: Sequence[int],
+    rows: Sequence[int] = (),
+    evidence: Literal["passes", "jumps"] = "passes",
+) -> Kept:
+    """From readings at the `ends` of too few passes for a trend. Each stands for many steps."""
+    spans = [max(1, steps[later] - steps[earlier]) for earlier, later in zip(ends, ends[1:])]
+    gains = [values[later] - values[earlier] for earlier, later in zip(ends, ends[1:])]
+    rates = [gain / span for gain, span in zip(gains, spans)]
+    enough = max(scale.evidence, limit.NOTICEABLE * scale.is_bytes)
+    unseen = max(scale.floor, limit.NOTICEABLE / spans[-1])
+    are_alike = len(rates) > 1 and min(rates) > max(scale.floor, limit.LIKE_GAINS * max(rates))
+    if are_alike and min(gains) >= enough:
+        trend = Trend(Shape.GROWING, unseen, median(rates))
+    elif gains[-1] >= max(limit.SIZEABLE, enough) and rates[-1] > scale.floor:
+        trend = Trend(Shape.UNSURE, unseen, rates[-1])
     else:
-        finding = _judge_first_pass(samples, troughs[0])
-    if finding.verdict == "clean" and garbage.verdict in ("cycle", "fragmentation"):
-        return garbage
-    return replace(finding, steps=samples["step"][-1], stranded_bytes=garbage.stranded_bytes)
+        trend = Trend(Shape.FLAT, max(unseen, rates[-1]))
+    return Kept(trend, evidence, rows, gains[-1])
 
 
-def _judge_first_pass(samples: Samples, trough: int) -> Finding:
-    """What the first pass left behind includes its warm-up, so it proves no leak."""
-    live, step = levels(samples), samples["step"][trough]
-    left, climbed = live[trough] - live[2], live[trough - 1] - live[2]
-    limit = round(max(NOTICEABLE, left) / step)
-    base = Finding("clean", "", step, 0, None, limit)
-    if left > max(SIZEABLE, climbed / 5):
-        return _too_few_passes(base, None, left)
-    return replace(base, reason=f"no growth above {format_bytes(limit)} a step outlived a pass")
+def kept_in_jumps(
+    steps: Sequence[int], values: Sequence[int], scale: CounterSpec, *, goes_on: bool
+) -> Kept | None:
+    """Three like jumps are a leak. Fewer are a doubt, while the next one is not yet overdue."""
+    # The floor from each reading on, so that a jump that is let go again is none.
+    floors = list(accumulate(reversed(values), min))[::-1]
+    least = max(limit.SIZEABLE, scale.evidence)
+    jumps = [row for row in range(4, len(values)) if floors[row] - floors[row - 1] >= least][-5:]
+    if not jumps or any(later - earlier < 3 for earlier, later in zip(jumps, jumps[1:])):
+        return None  # a ramp, which the trend describes
+    last, before = steps[jumps[-1]], steps[jumps[-2]] if len(jumps) > 1 else 0
+    if steps[-1] - last > limit.OVERDUE * (last - before):
+        return None
+    if len(lasting := [row for row in jumps if row < len(values) - 1]) >= 3:
+        kept = kept_between(steps, values, scale, lasting, [0, 1, 2, *lasting], "jumps")
+        if kept.trend.shape is Shape.GROWING:
+            return kept
+    gain = floors[jumps[-1]] - floors[jumps[-1] - 1]
+    noise = deepest_fall(values[len(values) // 2 :])
+    if not goes_on or gain < limit.JUMP_OVER_NOISE * noise:
+        return None
+    return Kept(Trend(Shape.UNSURE, scale.floor, gain / max(1, last - before)), "jumps", (), gain)
 
 
-def _too_few_passes(base: Finding, counter: str | None, gain: int) -> Finding:
-    reason = (
-        f"the last pass kept {format_bytes(gain)}, but too few passes ran to tell a leak from "
-        "warm-up or a cache; run more epochs, or raise --budget"
-    )
-    return replace(
-        base, verdict="inconclusive", reason=reason, counter=counter, bytes_per_step=None
-    )
+def _pick(values: Sequence[int], rows: Sequence[int]) -> list[int]:
+    return [values[row] for row in rows]
 
 
-def _judge_steps(samples: Samples, stop: Stop) -> Finding:
-    finding = judge(samples, stop)
-    if finding.verdict == "cycle":
-        without = judge(_without_ordinary_garbage(samples), stop)
-        finding = finding if without.verdict == "cycle" else without
-    if finding.verdict == "inconclusive" and finding.counter == "heap":
-        rate = late_gain(samples, "heap") / (finding.steps / 2)
-        if rate <= _TRICKLE_BYTES and finding.steps >= _TRICKLE_STEPS:
-            limit = max(round(rate), finding.detection_limit_bytes or 0)
-            reason = (
-                f"no steady growth above {format_bytes(limit)} a step in {finding.steps:,} steps"
-            )
-            stranded = finding.stranded_bytes
-            return Finding("clean", reason, finding.steps, 0, None, limit, stranded)
-    return finding
-
-
-def late_gain(samples: Samples, counter: str) -> int:
-    """Over the second half of the run."""
-    half = bisect_right(samples["step"], samples["step"][-1] / 2) - 1
-    return min(samples[counter][-3:]) - samples[counter][half]
-
-
-def _without_ordinary_garbage(samples: Samples) -> Samples:
-    """Python objects in cycles set the collector off by their number. A tensor's bytes do not."""
-    pairs = zip(samples.get("freed_heap", ()), samples["ordinary"])
-    return {**samples, "freed_heap": [max(0, freed - ordinary) for freed, ordinary in pairs]}
+def select(samples: Samples, rows: Sequence[int]) -> Samples:
+    return {name: _pick(column, rows) for name, column in samples.items()} if rows else samples

@@ -1,102 +1,188 @@
-"""When a process has shown enough. Nothing is ever skipped: what is worth seeing is waited for."""
+"""When a process has shown enough, and when to weigh its objects. Both go by its trace alone.
+
+Time is the program's own: what it loses to other work on the machine is not counted.
+"""
 
 from __future__ import annotations
 
-from torchleak.verdict.judge import FAULTS, MIN_STEPS, PILE_BYTES, Limits, Stop, should_stop
+from dataclasses import replace
+from statistics import median
+
+from torchleak.trace.counters import COUNTERS, HOST_BYTES, counters_in, live_bytes
+from torchleak.trace.model import Depth, Limits, Policy, ProcessTrace, Series, Stop, Trace
+from torchleak.trace.outcomes import CONCLUSIVE, FAULTS
+from torchleak.verdict import thresholds as limit
+from torchleak.verdict.allowances import find_unexplained
+from torchleak.verdict.copies import copies_fast
+from torchleak.verdict.judge import judge_process
+from torchleak.verdict.model import Verdict
 from torchleak.verdict.passes import find_troughs
-from torchleak.verdict.process import ProcessReadings, only_loops
-from torchleak.verdict.series import SOURCES, TRAINING, Series
-
-# Two ends of passes show whether growth is let go, and more whether anything else stays.
-_PASSES_TO_CONFIRM, _PASSES_TO_CLEAR = 4, 8
-_HOST = ("heap", "mapped", "resident", "children")
+from torchleak.verdict.stages import Stage, current_stage, stages_of
+from torchleak.verdict.trend import is_quiet, late_gain
 
 
-def has_shown_enough(
-    process: ProcessReadings, now: float, patience: float, room: int
-) -> Stop | None:
-    """`patience` is the longest wait for set-up, in seconds; `room` the bytes that it may fill."""
-    lead, limits = process.lead(), process.limits
-    if lead is None or lead.steps < MIN_STEPS:
+def longest_seconds(policy: Policy) -> float:
+    """From a program's first step to the end of its check, unless `min_steps` asks for more."""
+    return policy.patience + limit.BUDGETS_IN_DOUBT * policy.limits.budget
+
+
+def judge_if_stopped(trace: Trace, process: ProcessTrace, stop: Stop) -> Verdict:
+    stages = stages_of(trace, replace(process, stop=stop))
+    return judge_process(trace, stages, stages) or Verdict(failure="error")
+
+
+def should_stop(trace: Trace, process: ProcessTrace) -> Stop | None:
+    stage = current_stage(trace, process)
+    if stage is None or stage.lead.steps < limit.MIN_STEPS:
         return None
-    if lead.clock.source in ("scenario", "run"):
-        seconds = now - lead.started
-        ends = should_stop(lead.samples, seconds, limits)
-        # What stays under a sawtooth shows in its troughs, and that takes a few of them.
-        may_go_on = ends == "steps" and _is_default(limits) and seconds < limits.budget
-        if may_go_on and lead.steps < 2 * limits.max_steps:
-            return None if 0 < len(find_troughs(lead.samples)) < _PASSES_TO_CONFIRM else ends
-        return ends
-    seconds = now - lead.warmed_up - process.census_seconds
-    piled = max(
-        lead.samples[name][-1] - lead.samples[name][1] for name in _HOST if name in lead.samples
-    )
+    lead, limits = stage.lead, trace.policy.limits
+    if lead.step_kind.is_repeated:
+        return _stop_repeating(trace, process, lead)
+    now = process.latest.own_time(-1)
+    seconds = now - _warmed_up(lead)
+    if lead.steps < limits.min_steps:
+        return None
+    began = min(series.own_time(0) for series in process.series)
+    if now - began >= longest_seconds(trace.policy):
+        return "budget"
     stop: Stop
-    if piled >= PILE_BYTES and lead.steps >= limits.min_steps:
+    if _piled(lead) >= limit.PILE_BYTES:
         stop = "piled"
-    elif lead.steps >= limits.max_steps:
+    elif lead.steps >= limits.max_steps and (_is_chosen(limits) or seconds < limits.budget):
         stop = "steps"
-    elif seconds >= limits.budget and lead.steps >= limits.min_steps:
+    elif seconds >= limits.budget:
         stop = "budget"
     else:
         return None
+    verdict = judge_if_stopped(trace, process, stop)
+    return None if _is_worth_waiting(trace, stage, verdict, stop, seconds) else stop
+
+
+def _stop_repeating(trace: Trace, process: ProcessTrace, series: Series) -> Stop | None:
+    samples, end, limits = series.samples, series.steps, trace.policy.limits
+    seconds = series.own_time(-1) - series.own_time(1)
+    if end >= limits.max_steps:
+        # What stays under a sawtooth shows in its troughs, and that takes a few of them.
+        may_go_on = (
+            not _is_chosen(limits) and seconds < limits.budget and end < 2 * limits.max_steps
+        )
+        needs_troughs = may_go_on and 0 < len(find_troughs(samples)) < limit.PASSES_TO_CONFIRM
+        return None if needs_troughs else "steps"
+    if end < limits.min_steps:
+        return None
+    if seconds + seconds / (end - 1) >= limits.budget:  # no room for another step
+        return "budget"
+    if _piled(series) >= limit.PILE_BYTES and judge_if_stopped(trace, process, "piled").growth:
+        return "piled"
+    silence = min(limit.LONGEST_SILENCE, max(limit.SHORTEST_SILENCE, end - limit.EARLY_STEPS))
+    if end < silence + limit.WARM_UP_STEPS or seconds < limit.LEAST_SECONDS:
+        return None
+    scales = counters_in(samples).items()
+    if not all(is_quiet(samples["step"], samples[name], scale, silence) for name, scale in scales):
+        return None
+    # A few small jumps can pass for silence and still leave a doubt, which more steps settle.
+    verdict = judge_if_stopped(trace, process, "quiet")
+    is_settled = verdict.faults or (verdict.outcome in CONCLUSIVE and not copies_fast(samples))
+    return "quiet" if is_settled else None
+
+
+def _is_worth_waiting(
+    trace: Trace, stage: Stage, verdict: Verdict, stop: Stop, seconds: float
+) -> bool:
+    policy, lead, outcome = trace.policy, stage.lead, verdict.outcome
+    budget = policy.limits.budget
     # Unless the user has limited the steps, a leak that is late or rare gets the whole budget.
-    goes_on = stop == "steps" and _is_default(limits) and seconds < limits.budget
-    judgement = process.judge(stop)
-    verdict = judgement.finding.verdict if judgement else "inconclusive"
-    if goes_on and verdict not in FAULTS:
-        return None
-    if process.is_told:
-        return stop
-
-    stage = process.stages()[lead.clock.outermost]
-    outermost = lead.clock.outermost
-    left = next((p.seconds_left for p in process.running if p.loop == outermost), None)
-    ends_in_time = left is not None and seconds + left < patience
-    fits = left is not None and piled * (1 + left / max(seconds, 1e-3)) < room
-    if left is None and outermost:  # such as the lines of a file
-        may_wait = seconds < patience and piled < 2 * PILE_BYTES and only_loops(stage)
-    else:
-        may_wait = ends_in_time and fits
-    if may_wait and _may_be_set_up(lead, stage):
-        return None
+    if stop == "steps" and not _is_chosen(policy.limits) and outcome not in FAULTS:
+        return True
+    if policy.is_step_named:
+        return False
+    # A loop foresees its end by the wall clock.
+    own_share = (lead.own_time(-1) - lead.own_time(0)) / max(1e-6, lead.times[-1] - lead.times[0])
+    left = None if stage.seconds_left is None else stage.seconds_left * own_share
+    ends_in_time = left is not None and seconds + left < policy.patience
+    is_healthy = outcome in ("clean", "bounded")
+    may_be_set_up = stage.may_be_set_up or (policy.is_command and stage.only_loops and ends_in_time)
+    if may_be_set_up and (lead.step_kind.source in ("loop", "batch") or not is_healthy):
+        piled, room = _piled(lead), (policy.memory_cap or trace.room.free) / 2
+        if left is None and stage.only_loops:  # such as over the lines of a file
+            if seconds < policy.patience and piled < 2 * limit.PILE_BYTES:
+                return True
+        elif ends_in_time and piled * (1 + (left or 0) / max(seconds, 1e-3)) < room:
+            return True
     if stop == "piled":
-        return stop if verdict in ("leak", "bounded") or seconds >= limits.budget else None
-    if seconds < patience and _better_step_is_coming(process, lead, now):
-        return None
-
-    current = process.current_pass()
-    if verdict == "inconclusive" and stop == "budget" and seconds < 2 * limits.budget:
-        return None  # a framework's warm-up takes more steps than a slow machine has had time for
-    if verdict in ("leak", "inconclusive"):
-        if current is None or (lead.passes >= _PASSES_TO_CONFIRM and verdict == "leak"):
-            return stop
-        return None if seconds + (current.seconds_left or 0) < 2 * limits.budget else stop
-    if current and lead.passes < _PASSES_TO_CLEAR and seconds < limits.budget:
-        return None
-    if outermost and outermost.before_loop and ends_in_time and verdict in ("clean", "bounded"):
-        return None
-    return stop
-
-
-def _may_be_set_up(lead: Series, stage: list[Series]) -> bool:
-    loop, source = lead.clock.outermost, lead.clock.source
-    if loop is None:
-        return source == "batch" and lead.passes == 1
-    loads = only_loops(stage) or source == "batch"
-    return source not in TRAINING and (loop.gathers or (loop.has_sequel and loads))
+        return outcome not in ("leak", "bounded") and seconds < budget
+    if seconds < policy.patience and _better_step_is_coming(stage):
+        return True
+    if outcome == "inconclusive" and stop == "budget":
+        return seconds < limit.BUDGETS_IN_DOUBT * budget
+    current = stage.current_pass()
+    if outcome in ("leak", "inconclusive"):
+        if current is None or (lead.passes >= limit.PASSES_TO_CONFIRM and outcome == "leak"):
+            return False
+        return (
+            seconds + (current.seconds_left or 0) * own_share < limit.BUDGETS_FOR_AN_EPOCH * budget
+        )
+    if current and lead.passes < limit.PASSES_TO_CLEAR and seconds < budget:
+        return True
+    return bool(is_healthy and ends_in_time and stage.loop and stage.loop.before_loop)
 
 
-def _is_default(limits: Limits) -> bool:
-    return limits.max_steps == Limits.max_steps
+def _is_chosen(limits: Limits) -> bool:
+    return limits.max_steps != Limits.max_steps
 
 
-def _better_step_is_coming(process: ProcessReadings, lead: Series, now: float) -> bool:
+def _piled(series: Series) -> int:
+    samples = series.samples
+    return max(samples[name][-1] - samples[name][1] for name in HOST_BYTES if name in samples)
+
+
+def _warmed_up(series: Series) -> float:
+    """When its first step, or the last of its early stalls, ended."""
+    early = [series.own_time(row) for row in range(1, min(len(series.times), limit.EARLY_READINGS))]
+    gaps = [later - earlier for earlier, later in zip(early, early[1:])]
+    stall = max(limit.STALL_SECONDS, limit.STALL_OVER_USUAL * median(gaps))
+    return max([early[0], *(end for end, gap in zip(early[1:], gaps) if gap > stall)])
+
+
+def _better_step_is_coming(stage: Stage) -> bool:
     """Such as an optimizer that steps once in many backward passes, and has just done so."""
+    lead = stage.lead
+    midway = (lead.times[1] + stage.process.latest.times[-1]) / 2
     return any(
-        SOURCES.index(clock.source) < SOURCES.index(lead.clock.source)
-        and clock.outermost == lead.clock.outermost
-        and (series.times[-1] > (lead.started + now) / 2 or lead.steps < 10 * MIN_STEPS)
-        and series.steps < MIN_STEPS
-        for clock, series in process.series.items()
+        series.rank[0] > lead.rank[0]
+        and series.steps < limit.MIN_STEPS
+        and (series.times[-1] > midway or lead.steps < 10 * limit.MIN_STEPS)
+        for series in stage.series
     )
+
+
+def census_due(trace: Trace, process: ProcessTrace, *, is_last: bool = False) -> Depth | None:
+    """While memory moves unexplained: at ever longer intervals, and before the run is stopped."""
+    series = process.latest
+    taken = [census for census in process.censuses if census.step_kind == series.step_kind]
+    last = taken[-1].step if taken else 0
+    if is_last:
+        is_due = 0 < last < limit.STALE_CENSUS * series.steps
+    else:
+        factor = limit.CENSUS_FACTOR if len(taken) > 1 else 2
+        is_due = series.steps >= max(limit.FIRST_CENSUS, last * factor)
+    if not is_due or series.step_kind.is_repeated or (taken and not taken[-1].has_worked):
+        return None
+    stage = current_stage(trace, process)
+    if stage is None or stage.lead is not series:
+        return None
+    rest = find_unexplained(trace, process, series)
+    steps, live = series.samples["step"], live_bytes(rest.samples)
+    gained = late_gain(steps, live)
+    # Memory that falls short of what was weighed may be a container that has stopped filling.
+    moved = abs(gained) if rest.allowances else gained
+    error = rest.scales.get("heap", COUNTERS["heap"]).floor - COUNTERS["heap"].floor
+    if moved < limit.GAIN_FOR_A_CENSUS + error * steps[-1] / 2:
+        return None
+    # The median, which a one-off jump such as a first checkpoint's imports does not move.
+    rows = range(max(1, len(steps) // 2), len(steps))
+    usual = median((live[i] - live[i - 1]) / max(1, steps[i] - steps[i - 1]) for i in rows)
+    rate = min(usual, gained / (steps[-1] / 2)) - (trace.policy.tolerate or 0)
+    if rate < 2 * limit.RECORD_BYTES:
+        return "records"
+    return "logs" if len(taken) < 2 or rate < 2 * limit.LOG_BYTES else "containers"

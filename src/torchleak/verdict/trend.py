@@ -1,15 +1,15 @@
-"""Pure: how one counter moved over a run. Also runs in the measured interpreter."""
+"""How one counter moved over a run: the test of a curve's shape."""
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from enum import Enum
 from statistics import median
 from typing import Sequence
 
-# The first step imports and compiles; the second creates optimizer state and replaces outputs.
-WARM_UP_STEPS = 2
+from torchleak.trace.counters import Scale
+from torchleak.verdict.thresholds import WARM_UP_STEPS
 
 # Nine floors give eight increments, or four quarters. Noise that leaves all of them in rising
 # order by chance is rarer than one run in 100,000.
@@ -21,18 +21,6 @@ _SHORT_RUN = 250
 _LONG_PAUSES = 6
 # No longer, since a run ends once it has been silent for 500 steps.
 _LONGEST_PAUSE = 450
-
-
-@dataclass(frozen=True)
-class Scale:
-    """What counts as movement for one counter."""
-
-    floor: float
-    """The least growth per step."""
-    evidence: float
-    """The least total growth, over the second half of a run, that can be called a leak."""
-    short_run_factor: int = 1
-    """How much more it takes in a run too short to outlast Python's many 128-entry caches."""
 
 
 class Shape(Enum):
@@ -69,7 +57,7 @@ class _Window:
         self.floors = [min(self.values[a:b]) for a, b in zip(edges, edges[1:])]
         self.span = max(1, self.starts[-1] - self.starts[0])
         self.rise = self.floors[-1] - self.floors[0]
-        self.noise = _deepest_fall(self.floors)
+        self.noise = deepest_fall(self.floors)
 
     def limit(self, scale: Scale) -> float:
         return max(scale.floor, _NOISE_MARGIN * self.noise / self.span)
@@ -104,7 +92,7 @@ def is_quiet(steps: Sequence[int], values: Sequence[int], scale: Scale, last: in
     """Whether the counter has stood still, beyond doubt, over the `last` steps."""
     window = _Window(steps, values, steps[-1] - last)
     allowed = scale.floor * window.span
-    fresh_jump = window.values[-1] - window.floors[-1] > max(allowed, _deepest_fall(window.values))
+    fresh_jump = window.values[-1] - window.floors[-1] > max(allowed, deepest_fall(window.values))
     return max(window.floors) - min(window.floors) <= allowed and not fresh_jump
 
 
@@ -112,6 +100,11 @@ def late_rate(steps: Sequence[int], values: Sequence[int]) -> float:
     """Growth per step over the second half of the run, steady or not; 0 if it is only noise."""
     half = _Window(steps, values, steps[-1] / 2)
     return half.rise / half.span if half.rise > _NOISE_MARGIN * half.noise else 0.0
+
+
+def late_gain(steps: Sequence[int], values: Sequence[int]) -> int:
+    """Over the second half of the run, noise or not."""
+    return min(values[-3:]) - values[max(0, bisect_right(steps, steps[-1] / 2) - 1)]
 
 
 def keeps_rising(steps: Sequence[int], values: Sequence[int], scale: Scale) -> bool:
@@ -130,7 +123,7 @@ def assess(steps: Sequence[int], values: Sequence[int], scale: Scale) -> Trend:
     stopped = pause > min(_LONG_PAUSES * usual_pause, _LONGEST_PAUSE)
 
     steady = None
-    wanders = end < _SHORT_RUN and 4 * _deepest_fall(whole.values) > half.rise
+    wanders = end < _SHORT_RUN and 4 * deepest_fall(whole.values) > half.rise
     if half.rises(scale) and not wanders and not _fades(whole, tail):
         if tail.rises_steadily(scale):
             steady = tail
@@ -186,7 +179,7 @@ def _falls(window: _Window, tail: _Window) -> int:
     return sum(earlier - later > tail.rise / 2 for earlier, later in pairs)
 
 
-def _deepest_fall(values: Sequence[int]) -> int:
+def deepest_fall(values: Sequence[int]) -> int:
     peak, deepest = values[0], 0
     for value in values:
         peak = max(peak, value)

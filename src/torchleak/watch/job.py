@@ -1,248 +1,124 @@
-"""All that is known of a watched job, as the record that `check` would give."""
+"""Keeps the trace of a watched job, and has it judged as it grows."""
 
-import dataclasses
 import signal
 import time
 from dataclasses import dataclass
-from typing import Any
 
-from torchleak.measuring.failures import NAME_A_STEP
-from torchleak.measuring.process_tree import Room
-from torchleak.measuring.reading import identity
+from torchleak.measuring.recorder import Recorder
 from torchleak.measuring.request import Request
-from torchleak.protocol.messages import Environment, Hello, Message, Raised, Remarks
-from torchleak.protocol.watching import Mishap, Sighting
+from torchleak.measuring.results import identity, record_of
+from torchleak.protocol.messages import Environment, Message, Raised, Reading
+from torchleak.protocol.watching import ProbeFailed
 from torchleak.records.model import Record
-from torchleak.verdict.curve import curve
-from torchleak.verdict.judge import FAULTS, MIN_STEPS, Finding, gravity
-from torchleak.verdict.outside import resident_rate
-from torchleak.verdict.process import Judgement
-from torchleak.verdict.series import Series, describe_step
-from torchleak.watch.growth import Deadline
-from torchleak.watch.process import Rules, WatchedProcess
+from torchleak.trace.model import Ending, ProcessTrace, Room, Series, Trace
+from torchleak.verdict.judge import judge
+from torchleak.verdict.model import Verdict
+from torchleak.watch.thinning import Thinner
 
 # A job may start new processes without end. Those that have been silent longest are forgotten.
 MOST_PROCESSES = 128
 
 
 @dataclass(frozen=True)
-class ProcessState:
-    fields: dict[str, Any]
-    """Its entry under `processes`."""
-    judgement: Judgement
-    series: Series
-    is_sure: bool
-    deadline: Deadline | None
-
-
-@dataclass(frozen=True)
-class State:
+class JobState:
+    trace: Trace
+    verdict: Verdict
     record: Record
-    processes: list[ProcessState]
     started: float
     status: int | None
     """The command's exit code, or minus its signal. None while it runs."""
-    mishap: str | None
+    probe_failure: str | None
 
 
 class WatchedJob:
-    def __init__(self, request: Request, rules: Rules) -> None:
-        self._request, self._rules = request, rules
-        self.started = time.monotonic()
-        self.processes: dict[int, WatchedProcess] = {}
-        self.environment: Environment | None = None
-        self._parents: dict[int, int] = {}
-        self._workers: set[int] = set()
-        self._raised: tuple[int, Raised] | None = None
-        self._remarks = Remarks(())
-        self._mishap: str | None = None
-        self._status: int | None = None
+    def __init__(self, request: Request) -> None:
+        self._request, self.started = request, time.monotonic()
+        self._recorder = Recorder(request.policy, request.probed_device)
+        self.trace = self._recorder.trace
+        self._thinners: dict[int, dict[Series, Thinner]] = {}
+        self._environment: Environment | None = None
+        self._raised: Raised | None = None
+        self._probe_failure: str | None = None
 
     def hear(self, pid: int, message: Message) -> None:
+        process = self._recorder.hear(pid, message)
         match message:
-            case Hello(parent=parent):
-                self._parents.pop(pid, None)
-                self._parents[pid] = parent
-                if len(self._parents) > 8 * MOST_PROCESSES:
-                    del self._parents[next(iter(self._parents))]
-            case Environment():
-                self.environment = message
-                self.processes.pop(pid, None)  # after `exec`, or an id used again, steps start anew
-            case Sighting():
-                self._process(pid).add(message)
-            case Remarks():
-                self._remarks = message
-            case Mishap(reason):
-                self._mishap = self._mishap or reason
+            case Environment():  # after `exec`, or for an id that is used again, steps start anew
+                self._environment = message
+                self._forget_steps(process)
+            case Reading(step_kind, values):
+                self._thin(process, process.series_of(step_kind))
+                if "device_allocated" in values and self._request.device != "nullcuda":
+                    process.device = "mps" if "device_driver" in values else "cuda"
+            case ProbeFailed(reason):
+                self._probe_failure = self._probe_failure or reason
             case Raised(exhaustion=exhaustion):  # the first to fail takes the other ranks down
-                if not self._raised or (exhaustion and not self._raised[1].exhaustion):
-                    self._raised = pid, message
+                if not self._raised or (exhaustion and not self._raised.exhaustion):
+                    self._raised = message
+        self._forget_the_oldest()
 
-    def appraise(self, room: Room) -> State:
-        for process in self.processes.values():
-            if process.has_news:
-                process.appraise(room)
-        return self._state(room)
+    def appraise(self, room: Room, status: int | None = None) -> JobState:
+        """With a `status`, the command has ended."""
+        trace, found = self.trace, self._environment
+        trace.room, trace.ending = room, Ending() if status is None else self._ending(status)
+        trace.header = identity(self._request, found.torch if found else None)
+        trace.header |= {"python": found and found.python, "numpy": found and found.numpy}
+        gpus = (process.device for process in trace.processes if process.device != "cpu")
+        trace.header["device"] = next(gpus, trace.header["device"])
+        trace.details = {"running": status is None, "exit_status": status}
+        is_news = self._probe_failure and self._probe_failure != trace.ending.reason
+        trace.notes = [f"In one process, {self._probe_failure}."] if is_news else []
+        verdict = judge(trace)
+        for own in verdict.processes:
+            if status is None and own.faults and own.process and own.series:
+                own.process.warned_at = own.series.times[-1]
+        record = record_of(trace, verdict)
+        return JobState(trace, verdict, record, self.started, status, self._probe_failure)
 
-    def conclude(self, room: Room, status: int) -> State:
-        self._status = status
-        if status == 0:  # it has survived whatever one of its processes raised
-            self._raised = None
-        failed, raised = self._raised or (0, Raised(""))
-        for pid, process in self.processes.items():
-            exhaustion = raised.exhaustion if pid == failed else None
-            process.conclude(room, exhaustion, was_killed=_was_killed(status))
-        return self._state(room)
+    def _thin(self, process: ProcessTrace, series: Series | None) -> None:
+        assert series is not None
+        thinners = self._thinners.setdefault(process.pid, {})
+        thinners[series] = thinners.get(series) or Thinner(series)
+        thinners[series].after_reading()
 
-    def _process(self, pid: int) -> WatchedProcess:
-        if pid not in self.processes:
-            if len(self.processes) >= MOST_PROCESSES:
-                forgotten = min(self.processes, key=lambda each: _worth(self.processes[each]))
-                del self.processes[forgotten]
-                self._workers.discard(forgotten)
-            self.processes[pid] = WatchedProcess(self._rules)
-            if self._parents.get(pid) in self._parents:
-                self._workers.add(pid)
-        return self.processes[pid]
+    def _forget_steps(self, process: ProcessTrace) -> None:
+        self._recorder.forget_steps(process)
+        self._thinners.pop(process.pid, None)
 
-    def _state(self, room: Room) -> State:
-        judged = {pid: p.judgement for pid, p in self.processes.items() if p.judgement}
-        if any(j.clock.source != "loop" and j.finding.steps >= MIN_STEPS for j in judged.values()):
-            judged = {pid: j for pid, j in judged.items() if not self.processes[pid].only_prepares}
-        states = [self._process_state(pid, judgement, room) for pid, judgement in judged.items()]
-        states.sort(key=lambda state: state.fields["rank"] or 0)
-        chosen = max(states, key=_importance, default=None)
-        record = self._record(states, chosen)
-        return State(record, states, self.started, self._status, self._mishap)
-
-    def _process_state(self, pid: int, judgement: Judgement, room: Room) -> ProcessState:
-        process, finding = self.processes[pid], judgement.finding
-        rank, deadline = process.identity.rank, None
-        if process.sure and process.latest and self._status is None:
-            others = (p for p in self.processes.values() if p is not process and self._goes_on(p))
-            taken = sum(other.sure.host_bytes_per_second for other in others if other.sure)
-            if self._goes_on(process):
-                deadline = process.sure.deadline(room, process.latest.device_room, taken)
-        fields = {
-            "role": "rank" if rank is not None else "worker" if pid in self._workers else "main",
-            "rank": rank,
-            "pid": pid,
-            "verdict": finding.verdict,
-            "bytes_per_step": finding.bytes_per_step,
-            "counter": finding.counter,
-            "steps": finding.steps,
-            "step_source": judgement.clock.source,
-            "seconds_left": deadline and round(deadline.seconds),
-        }
-        series = process.tracks[judgement.clock].whole()
-        return ProcessState(fields, judgement, series, process.sure is not None, deadline)
-
-    def _goes_on(self, process: WatchedProcess) -> bool:
-        """Its growth sets no deadline once its steps, or the process itself, have ended."""
-        growth, latest = process.sure, (p.latest for p in self.processes.values())
-        now = max((sighting.time for sighting in latest if sighting), default=0.0)
-        return bool(growth and now - growth.series.times[-1] < growth.seconds / 2)
-
-    def _record(self, states: list[ProcessState], chosen: ProcessState | None) -> Record:
-        finding = self._finding(chosen.judgement.finding if chosen else None)
-        deadlines = [state.deadline for state in states if state.deadline]
-        deadline = min(deadlines, key=lambda each: each.seconds, default=None)
-        details: dict[str, Any] = {
-            "step_source": chosen and chosen.judgement.clock.source,
-            "processes": [state.fields for state in states],
-            "running": self._status is None,
-            "exit_status": self._status,
-            "seconds_left": deadline and round(deadline.seconds),
-            "fills": deadline and deadline.place,
-        }
-        notes, points = [], []
-        if chosen:
-            clock = chosen.judgement.clock
-            if clock.loop:
-                details["loop_line"] = clock.loop.line
-            notes += [f"A step is {describe_step(clock)}; --step or --loop names another."]
-            notes += chosen.judgement.notes
-            points = (
-                curve(chosen.series.samples, finding) if finding.verdict != "fragmentation" else []
+    def _forget_the_oldest(self) -> None:
+        processes, known = self.trace.processes, self._recorder.known
+        if len(processes) > MOST_PROCESSES:
+            self._forget_steps(
+                min(processes, key=lambda p: (bool(p.warned_at), p.latest.times[-1]))
             )
-        if self._status and finding.verdict != "error":
-            notes.append(f"The command {self._ending()}.")
-        if self._mishap and self._mishap != finding.reason:
-            notes.append(f"In one process, {self._mishap}.")
-        found = self.environment
-        fields = identity(self._request, found.torch if found else None)
-        if self._request.probed_device in ("auto", "cuda"):
-            fields["device"] = next(filter(None, map(_gpu_of, self.processes.values())), "cpu")
-        return Record(
-            **fields,
-            **dataclasses.asdict(finding),
-            python=found.python if found else None,
-            numpy=found.numpy if found else None,
-            curve=points,
-            resident_bytes_per_step=resident_rate(finding, chosen.series.samples if chosen else {}),
-            notes=[*notes, *self._remarks.notes],
-            details=details,
-        )
+        if len(known) > 8 * MOST_PROCESSES:
+            del known[next(pid for pid, process in known.items() if not process.series)]
 
-    def _finding(self, found: Finding | None) -> Finding:
-        status, steps = self._status, found.steps if found else 0
-        if found and found.verdict in (*FAULTS, "error"):
-            return found
-        if status is not None and self._raised and self._raised[1].exhaustion:
-            return Finding("error", f"the command {self._raised[1].exhaustion.message}", steps)
-        if found and (steps >= MIN_STEPS or not status):
-            return found
-        if self._mishap:
-            return Finding("error", self._mishap, steps)
-        if status is None:
-            return Finding("inconclusive", "no step has been seen yet")
-        if not self._parents:
-            return Finding(
-                "error",
-                f"the command {self._ending()} and started no Python that reads PYTHONPATH; give "
-                "the command that starts your program, without python -I or -E",
+    def _ending(self, status: int) -> Ending:
+        was_killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL)  # the second from a shell
+        if was_killed:
+            how = "the command was killed by SIGKILL, as happens when memory runs out"
+        elif status < 0:
+            how = f"the command was ended by signal {-status} ({signal.strsignal(-status)})"
+        else:
+            how = f"the command exited with code {status}" if status else "the command ended"
+        if status and self._raised and self._raised.exhaustion:
+            return self._raised.ending
+        if not self._recorder.known:
+            return Ending(
+                "cut_short",
+                f"{how} and started no Python that reads PYTHONPATH; give the command that starts "
+                "your program, without python -I or -E",
             )
-        if not self.environment:
+        if self._probe_failure and not self.trace.processes:
+            return Ending("cut_short", self._probe_failure)
+        if not self._environment:
             way_out = "" if status else "; give the one that runs your model"
-            return Finding(
-                "error", f"the command {self._ending()} and never imported torch{way_out}"
-            )
-        if status:
-            when = f"after step {steps}" if steps else "before its first step"
-            return Finding("error", f"the command {self._ending()} {when}", steps)
-        if self._rules.is_told:
-            return Finding(
-                "inconclusive", "no step was found: what --step or --loop names never ran"
-            )
-        return Finding(
-            "inconclusive",
-            "no step was found: the program ended before it had trained, called a model, loaded "
-            f"batches or looped {MIN_STEPS} times; let it run longer, or {NAME_A_STEP}",
+            return Ending("cut_short", f"{how} and never imported torch{way_out}")
+        steps = max((p.latest.steps for p in self.trace.processes), default=0)
+        when = f"after step {steps:,}" if steps else "before its first step"
+        return (
+            Ending("cut_short", f"{how} {when}", was_killed=was_killed)
+            if status
+            else Ending("well")
         )
-
-    def _ending(self) -> str:
-        status = self._status or 0
-        if _was_killed(status):
-            return "was killed by SIGKILL, as happens when memory runs out"
-        if status < 0:
-            return f"was ended by signal {-status} ({signal.strsignal(-status)})"
-        return f"exited with code {status}" if status else "ended"
-
-
-def _was_killed(status: int) -> bool:
-    return status in (-signal.SIGKILL, 128 + signal.SIGKILL)  # the second from a shell
-
-
-def _worth(process: WatchedProcess) -> tuple[bool, float]:
-    return process.sure is not None, process.latest.time if process.latest else 0.0
-
-
-def _gpu_of(process: WatchedProcess) -> str | None:
-    """Only on mps is the driver's memory read in a running job."""
-    values = process.latest.values if process.latest else {}
-    return "mps" if "device_driver" in values else "cuda" if "device_allocated" in values else None
-
-
-def _importance(state: ProcessState) -> tuple[bool, int, int]:
-    finding = state.judgement.finding
-    return finding.steps >= MIN_STEPS, gravity(finding.verdict), finding.bytes_per_step or 0

@@ -15,9 +15,8 @@ from torchleak.protocol.watching import Watch
 from torchleak.protocol.wire import encode
 from torchleak.support.paths import PACKAGE_DIR
 from torchleak.support.progress import log
-from torchleak.watch.job import State, WatchedJob
-from torchleak.watch.listener import Listener
-from torchleak.watch.process import Rules
+from torchleak.watch.job import JobState, WatchedJob
+from torchleak.watch.judging_thread import JudgingThread
 from torchleak.watch.relay import Relay
 from torchleak.watch.trial import guarding
 
@@ -27,9 +26,8 @@ _MEND_TMPDIR = "Set TMPDIR to mend that."
 
 def watch(
     request: Request,
-    rules: Rules,
     interpreter: Interpreter,
-    show: Callable[[State], None],
+    show: Callable[[JobState], None],
     *,
     is_named: bool,
 ) -> int:
@@ -46,7 +44,7 @@ def watch(
                 folder = _make_folder(held)
                 job = Job(Watch(), workload, request.probed_device, guard=guard)
                 (folder / JOB_FILE).write_bytes(encode(job))
-                listener = Listener(WatchedJob(request, rules), folder, show)
+                judging = JudgingThread(WatchedJob(request), folder, show)
             except OSError as error:
                 if is_trial:
                     raise
@@ -59,9 +57,9 @@ def watch(
             variables |= guard.variables if guard else {}
             enter = trial.enter_context(guarding(guard, folder, undoing)) if guard else None
             relay = Relay(request.target.arguments, variables, enter)
-            listener.start()
+            judging.start()
             status = relay.wait()
-        listener.finish(status)
+        judging.finish(status)
         return status
 
 

@@ -17,7 +17,7 @@ from torchleak.probe.internals import record_memory_history, when_cuda_starts
 from torchleak.probe.meter import collect
 from torchleak.probe.objects import inspecting, is_tensor, storages, tensor_kind
 from torchleak.probe.observers import Release, Setting
-from torchleak.probe.sampler import Counter
+from torchleak.probe.sampler import StepCounter
 from torchleak.protocol.findings import AllocationTrace, Frame, LiveStack, Pins, Tensors
 from torchleak.protocol.messages import Failed, Stopped
 
@@ -51,7 +51,7 @@ class PinInspector(IdleObserver):
         if not record_stacks():
             self.channel.close(_NO_STACKS)
 
-    def tick(self, counter: Counter, release: Release | None = None) -> bool:
+    def tick(self, counter: StepCounter, release: Release | None = None) -> bool:
         if counter.step >= self._last_step:  # while the step's output is alive
             self._report()
         super().tick(counter, release)

@@ -28,7 +28,7 @@ from torchleak.probe.objects import (
     tensor_kind,
 )
 from torchleak.probe.observers import Release, Setting
-from torchleak.probe.sampler import Counter
+from torchleak.probe.sampler import StepCounter
 from torchleak.protocol.findings import Survey, Tensors, WeighedSurvey
 from torchleak.protocol.messages import Progress, Stopped
 
@@ -58,13 +58,13 @@ class HolderInspector(MarkedInspector):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         self._search = HolderSearch(self.counter)
-        self._source = setting.task.clock.source
+        self._source = setting.task.step_kind.source
         self._tallies: list[ObjectCounts] = []
         self._last: list[ObjectGraph] = []
         self._in_autocast = False
         self._steps_with_gradient = 0
 
-    def tick(self, counter: Counter, release: Release | None = None) -> bool:
+    def tick(self, counter: StepCounter, release: Release | None = None) -> bool:
         watch = self._search.watch
         self._steps_with_gradient += watch.takes_gradient
         watch.takes_gradient = False

@@ -11,11 +11,11 @@ from torchleak.probe.meter import collect
 from torchleak.probe.observers import Observer, Release, Setting
 from torchleak.probe.origin import origin_of
 from torchleak.probe.program import functions, imports, skipped_like_importlib_bootstrap
-from torchleak.probe.sampler import Counter
+from torchleak.probe.sampler import StepCounter
 from torchleak.protocol.findings import Frame, ReachedStep
 from torchleak.protocol.inspections import Inspect, MayInspect
 from torchleak.protocol.messages import Final, Progress, Stopped
-from torchleak.verdict.trend import WARM_UP_STEPS
+from torchleak.verdict.thresholds import WARM_UP_STEPS
 
 _SECONDS_BETWEEN_EVENTS = 0.25
 # These modules wrap the program's functions, so what is allocated beneath them is the program's.
@@ -62,7 +62,7 @@ class IdleObserver:
     def __init__(self, setting: Setting) -> None:
         self.channel, self.device = setting.channel, setting.device
 
-    def tick(self, counter: Counter, release: Release | None = None) -> bool:
+    def tick(self, counter: StepCounter, release: Release | None = None) -> bool:
         self.channel.send(Progress())
         if release:
             release()
@@ -105,7 +105,7 @@ class MarkedInspector(IdleObserver):
     def at_last_mark(self) -> bool:
         return len(self.marks) == len(self._planned)
 
-    def tick(self, counter: Counter, release: Release | None = None) -> bool:
+    def tick(self, counter: StepCounter, release: Release | None = None) -> bool:
         self._step = counter.step
         if release:
             release()

@@ -21,11 +21,11 @@ from torchleak.probe.observers import Release, Setting
 from torchleak.probe.origin import origin_of
 from torchleak.probe.program import compiler
 from torchleak.probe.program.events import trace_frame
-from torchleak.probe.sampler import Counter
+from torchleak.probe.sampler import StepCounter
 from torchleak.protocol.inspections import LookAt
 from torchleak.protocol.jobs import FOLDER_VARIABLE
 from torchleak.protocol.messages import Stopped
-from torchleak.verdict.judge import MIN_STEPS
+from torchleak.verdict.thresholds import MIN_STEPS
 
 _real_path = lru_cache(maxsize=None)(os.path.realpath)
 _waiting: list[_PointTracer] = []
@@ -43,7 +43,7 @@ class PointObserver(IdleObserver):
         super().__init__(setting)
         self._wait = _waiting[0] if _waiting else _PointTracer(setting.task, setting.channel)
 
-    def tick(self, counter: Counter, release: Release | None = None) -> bool:
+    def tick(self, counter: StepCounter, release: Release | None = None) -> bool:
         return super().tick(counter, release) and counter.step < MIN_STEPS
 
     def finish(self, stopped: Stopped) -> NoReturn:

@@ -98,7 +98,7 @@ class MpsLedger(Ledger):
         super().enter(context)
 
     def catch_up(self) -> None:
-        self.clock += 1
+        self.step_kind += 1
         self.level = torch.mps.current_allocated_memory()
         self.peak = max(self.peak, self.level)
         self.reserved = max(self.reserved or 0, torch.mps.driver_allocated_memory())
@@ -116,7 +116,7 @@ class HighWaterLedger(Ledger):
         self._host, self._heap = open_host(), _start_heap_counter()
         self._host.start_peak()
         self._device: Device | None = None
-        self.clock = 1
+        self.step_kind = 1
 
     def after_step(self, setting: Setting) -> None:
         self._host, self._device = setting.host, setting.device

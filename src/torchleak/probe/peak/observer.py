@@ -23,7 +23,7 @@ from torchleak.probe.peak.host_ledger import CpuLedger, HighWaterLedger, MpsLedg
 from torchleak.probe.peak.ledger import ALIVE, TORCH, Context, Ledger
 from torchleak.probe.peak.phases import PhaseHooks
 from torchleak.probe.peak.shapes import label_results
-from torchleak.probe.sampler import Counter
+from torchleak.probe.sampler import StepCounter
 from torchleak.protocol.jobs import FOLDER_VARIABLE
 from torchleak.protocol.messages import Progress, Stopped
 from torchleak.protocol.peak import (
@@ -34,8 +34,8 @@ from torchleak.protocol.peak import (
     Profile,
     Stepped,
 )
-from torchleak.verdict.judge import MIN_STEPS
-from torchleak.verdict.series import SOURCES
+from torchleak.trace.steps import SOURCES
+from torchleak.verdict.thresholds import MIN_STEPS
 
 _EVERY_ITERATION_UP_TO = 64
 _SECONDS_BETWEEN_ITERATIONS = 0.05
@@ -69,22 +69,22 @@ class PeakRecorder:
         self._evaluation_ends: list[int] = []
         self._prune_at = _BLOCKS_BETWEEN_PRUNINGS
 
-    def step_ended(self, counter: Counter) -> None:
-        ledger, source = self.ledger, counter.clock.source
+    def step_ended(self, counter: StepCounter) -> None:
+        ledger, source = self.ledger, counter.step_kind.source
         ledger.catch_up()
         if counter.step > 0:
-            self._ends[source].append(ledger.clock)
+            self._ends[source].append(ledger.step_kind)
             self._levels.setdefault(source, deque(maxlen=_STEPS_THAT_SHOW_A_RISE))
             self._levels[source].append(ledger.level)
         if source == "model" and ledger.context.phase == "evaluation":
-            self._evaluation_ends.append(ledger.clock)
+            self._evaluation_ends.append(ledger.step_kind)
         if ledger.context.phase == "setup" and source in ("scenario", "run", "function"):
             ledger.enter(Context("step"))
         if len(ledger.blocks) > self._prune_at:
             ends = self._step_ends()
             events = (ledger.top, ledger.denial and ledger.denial.block)
             spans = [step_around(ends, event.born) for event in events if event]
-            ledger.forget_all_but([*spans, (step_around(ends, ledger.clock)[0], ALIVE)])
+            ledger.forget_all_but([*spans, (step_around(ends, ledger.step_kind)[0], ALIVE)])
             self._prune_at = len(ledger.blocks) + _BLOCKS_BETWEEN_PRUNINGS
 
     def send_at_exit(self) -> None:
@@ -179,9 +179,9 @@ class PeakObserver:
         if utilities and identify_process().name != "MainProcess":  # a fork runs no `atexit`
             utilities.Finalize(None, self._send_profile, exitpriority=0)
 
-    def tick(self, counter: Counter, release: Release | None = None) -> bool:
+    def tick(self, counter: StepCounter, release: Release | None = None) -> bool:
         ledger, now = _recorder.ledger, time.monotonic()
-        if counter.clock.source == "loop":
+        if counter.step_kind.source == "loop":
             is_recent = now - self._asked_at < _SECONDS_BETWEEN_ITERATIONS
             if counter.step > _EVERY_ITERATION_UP_TO and is_recent:
                 return True
@@ -194,7 +194,7 @@ class PeakObserver:
             release()
         ledger.after_step(self._setting)
         question = Stepped(
-            counter.clock,
+            counter.step_kind,
             counter.step,
             self._setting.running(),
             is_evaluating=ledger.context.phase == "evaluation",

@@ -107,7 +107,7 @@ class PhaseHooks:
         ledger.enter(outer)  # after the outermost, the loss is part of the same phase
         if is_outermost:
             self.graphs.walk(outputs)
-            if ledger.now() - ledger.clock > _EVENTS_BETWEEN_READINGS:
+            if ledger.now() - ledger.step_kind > _EVENTS_BETWEEN_READINGS:
                 ledger.catch_up()
 
     def _name_of(self, module: Any) -> str:

@@ -25,7 +25,7 @@ _CALLS_BETWEEN_QUESTIONS = 50_000
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-class Listener(Protocol):
+class LineListener(Protocol):
     endings: tuple[str, ...]
     """No file whose name ends otherwise is of interest."""
 
@@ -46,7 +46,7 @@ class Listener(Protocol):
 _tracer: _Tracer | None = None
 
 
-def start(listener: Listener) -> bool:
+def start(listener: LineListener) -> bool:
     """Whether it takes a trace function."""
     global _tracer
     if sys.version_info >= (3, 12):
@@ -70,7 +70,7 @@ def resume() -> None:
         _tracer.take_over()
 
 
-def _monitor(listener: Listener) -> None:
+def _monitor(listener: LineListener) -> None:
     monitoring: Any = getattr(sys, "monitoring")  # noqa: B009
     tool = next((n for n in _TOOL_NUMBERS if monitoring.get_tool(n) is None), None)
     if tool is None:
@@ -116,7 +116,7 @@ def _monitor(listener: Listener) -> None:
 class _Tracer(Tracer):
     """The program does not see it, and a trace function of its own runs beside it."""
 
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, listener: LineListener) -> None:
         self._listener, self._install = listener, self.installer()
         self._countdown, self._is_over = _CALLS_BETWEEN_QUESTIONS, False
         compiler.hide(*(vars(_Tracer)[name] for name in ("__lt__", "__eq__", "__ne__")))

@@ -10,7 +10,7 @@ import sys
 from types import ModuleType
 from typing import NoReturn, Sequence
 
-from torchleak.probe.program.attachment import attach
+from torchleak.probe.program.trial_attachment import attach
 
 
 def run_script(arguments: Sequence[str], folder: str) -> NoReturn:

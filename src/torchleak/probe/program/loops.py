@@ -17,7 +17,7 @@ from torchleak.probe.program.sites import Layout, Site, find_sites, lay_out
 from torchleak.probe.program.skipped_like_importlib_bootstrap import wrap
 from torchleak.probe.program.steps import RunningLoop, Steps
 from torchleak.probe.program.waiting import waits_for_nothing
-from torchleak.verdict.series import Loop
+from torchleak.trace.steps import Loop
 
 # A loop over a list this short tries cases, such as sizes or dtypes: no two are the same step.
 _MOST_CASES = 16
@@ -199,8 +199,6 @@ class Loops:
             site.file,
             site.line,
             way_in=(*callers, *_case.get()),
-            gathers=site.gathers,
-            builds_input=site.builds_input,
             has_sequel=not site.is_endless and (more_cases or bool(lines & site.work_follows)),
             before_loop=not site.is_endless and (more_cases or bool(lines & site.loop_follows)),
             in_model=in_model,

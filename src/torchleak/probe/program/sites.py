@@ -15,7 +15,6 @@ _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 # A loop in a function that one of these has taken is a part of one call.
 _COMPILERS = {"compile", "jit", "njit", "vectorize", "guvectorize"}
-_FILLING = {"append", "extend", "add", "update", "insert"}
 _JUMPS = {*dis.hasjabs, *dis.hasjrel}
 _TESTS_BEFORE_JUMPING = (3, 10) <= sys.version_info < (3, 14)
 _TESTS_A_CONSTANT = sys.version_info >= (3, 10)
@@ -37,12 +36,10 @@ class Site:
     is_unconditional: bool
     listed: int | str | None
     """What follows `in`: the length of a list that is spelled out, or a global name."""
-    gathers: bool
-    builds_input: bool
     is_endless: bool
     only_waits: bool
     work_follows: frozenset[int]
-    """The file's lines after which their function has more to do than print."""
+    """The file's lines after which their function calls more than a built-in function."""
     loop_follows: frozenset[int]
 
     @property
@@ -73,7 +70,7 @@ def find_sites(source: str | bytes, path: str, only: int | None) -> list[Site]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Python gives them once, when it compiles the file
-            finder = _Finder(ast.parse(source, path), path, only)
+            finder = _LoopFinder(ast.parse(source, path), path, only)
     except (SyntaxError, ValueError, RecursionError):
         return []
     return finder.sites
@@ -108,7 +105,7 @@ def _jumps_back(code: CodeType) -> Iterator[tuple[int, int, tuple[int, int]]]:
             yield instruction.offset - to, to, (line, lines.get(to, 0))
 
 
-class _Finder:
+class _LoopFinder:
     def __init__(self, tree: ast.Module, path: str, only: int | None) -> None:
         self._path, self._only = path, only
         self.sites: list[Site] = []
@@ -146,7 +143,6 @@ class _Finder:
         )
         leaves = any(isinstance(node, (ast.Break, ast.Return)) for node in _own(loop.body))
         is_endless, name = forever and not leaves, getattr(scope, "name", "<module>")
-        uses = [True] if name == "__init__" else self._later_uses(loop, scope)
         first = min(
             node.lineno for node in (loop.body[0], *getattr(loop.body[0], "decorator_list", ()))
         )
@@ -159,36 +155,11 @@ class _Finder:
             is_for=isinstance(loop, ast.For),
             is_unconditional=forever,
             listed=_listed(head, scope) if isinstance(loop, ast.For) else None,
-            gathers=bool(uses) and not is_endless,
-            builds_input=any(uses) and not is_endless,
             is_endless=is_endless,
             only_waits=is_endless and all(map(_is_a_wait, loop.body)),
             work_follows=self._work_follows,
             loop_follows=self._loop_follows,
         )
-
-    def _later_uses(self, loop: Any, scope: Any) -> list[bool]:
-        """For each later use of a container that it fills: whether a library is handed it."""
-        filled = set()
-        for node in _own(loop.body):
-            is_store = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
-            if is_store or (isinstance(node, ast.Attribute) and node.attr in _FILLING):
-                filled.add(_name(node.value))
-        uses = []
-        pending: list[tuple[Any, bool]] = [(node, False) for node in scope.body]
-        while pending:
-            node, is_handed = pending.pop()
-            children: Iterable[ast.AST] = ast.iter_child_nodes(node)
-            if isinstance(node, ast.Call) and _name(node) in ("len", "print", "clear", *_FILLING):
-                inside = (inner for argument in node.args for inner in ast.walk(argument))
-                children = [inner for inner in inside if isinstance(inner, ast.Call)]
-            elif isinstance(node, ast.Call):
-                is_handed = is_handed or not hasattr(builtins, getattr(node.func, "id", "."))
-            is_load = isinstance(getattr(node, "ctx", None), ast.Load)
-            if is_load and _name(node) in filled - {""} and node.lineno > loop.end_lineno:
-                uses.append(is_handed)
-            pending += ((child, is_handed) for child in children)
-        return uses
 
 
 def _lines_before(scopes: Iterable[Any], counts: Any) -> frozenset[int]:
@@ -211,7 +182,7 @@ def _defines(statement: ast.stmt) -> bool:
 
 
 def _is_work(node: ast.AST) -> bool:
-    return isinstance(node, ast.Call) and _name(node) not in ("print", "len", "exit")
+    return isinstance(node, ast.Call) and not hasattr(builtins, getattr(node.func, "id", "."))
 
 
 def _own(body: Iterable[ast.AST]) -> Iterator[Any]:

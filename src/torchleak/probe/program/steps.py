@@ -1,4 +1,4 @@
-"""Counts the steps that the hooks and the loops report, each kind and place on its own clock."""
+"""Counts the steps that the hooks and the loops report, each kind and place apart."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from contextvars import ContextVar
 from typing import Any, Callable
 
 from torchleak.probe.program import compiler, events
-from torchleak.probe.sampler import Counter
-from torchleak.verdict.series import Clock, Loop, Pass, Source
+from torchleak.probe.sampler import StepCounter
+from torchleak.trace.steps import Loop, LoopProgress, Source, StepKind
 
-_MOST_CLOCKS = 200
+_MOST_STEP_KINDS = 200
 _SECONDS_BETWEEN_TRIES = 0.01
 _SECONDS_FOR_CALLS_TO_END = 1.0
 
@@ -25,7 +25,7 @@ class RunningLoop:
         self._first_left: int | None = None
         self.done = 0
         self.token = object()
-        self.counters: dict[str, Counter | None] = {}
+        self.counters: dict[str, StepCounter | None] = {}
         self._started = 0.0
 
     def measure(self, fetched: int, left: int | None) -> None:
@@ -41,10 +41,10 @@ class RunningLoop:
         if self.done <= 2:  # the first iteration may compile, and says nothing of the rest
             self._started = now
 
-    def progress(self, now: float) -> Pass:
+    def progress(self, now: float) -> LoopProgress:
         pace = (now - self._started) / (self.done - 2) if self.done > 2 else 0.0
         left = None if self.length is None else pace * max(0, self.length - self.done)
-        return Pass(self.loop, left)
+        return LoopProgress(self.loop, left)
 
 
 class _Thread(threading.local):
@@ -53,7 +53,7 @@ class _Thread(threading.local):
 
 
 class Steps:
-    def __init__(self, on_step: Callable[[Counter], None], only: str | None = None) -> None:
+    def __init__(self, on_step: Callable[[StepCounter], None], only: str | None = None) -> None:
         """`only` is the one source that counts, where the user has named it."""
         self.on_step, self.only = on_step, only
         self.thread = _Thread()
@@ -72,7 +72,7 @@ class Steps:
         """A thread is parked at its last step, and keeps the gate."""
         self.calls: set[int] = set()
         self.gate = threading.RLock()
-        self._counters: dict[Clock, Counter] = {}
+        self._counters: dict[StepKind, StepCounter] = {}
         self._outside = RunningLoop(None, None)
         self.loop.set(None)
 
@@ -80,7 +80,7 @@ class Steps:
         """The time that the program has spent on its own work."""
         return (self._paused_at or time.monotonic()) - self._paused_seconds
 
-    def running(self) -> tuple[Pass, ...]:
+    def running(self) -> tuple[LoopProgress, ...]:
         """Outermost first."""
         found = [self.loader] if self.loader else []
         loop = self.loop.get()
@@ -115,7 +115,7 @@ class Steps:
         finally:
             gate.release()
 
-    def _tell(self, counter: Counter, times: int) -> None:
+    def _tell(self, counter: StepCounter, times: int) -> None:
         was_in_call, self.thread.is_in_call = self.thread.is_in_call, True
         self._paused_at = time.monotonic()
         is_paused = events.pause()
@@ -131,12 +131,12 @@ class Steps:
             if is_paused:
                 events.resume()
 
-    def _counter(self, source: Source, inside: RunningLoop) -> Counter | None:
+    def _counter(self, source: Source, inside: RunningLoop) -> StepCounter | None:
         if source not in inside.counters:
-            clock = Clock(source, inside.loop)
-            if clock not in self._counters and len(self._counters) < _MOST_CLOCKS:
-                self._counters[clock] = Counter(clock)
-            inside.counters[source] = self._counters.get(clock)
+            step_kind = StepKind(source, inside.loop)
+            if step_kind not in self._counters and len(self._counters) < _MOST_STEP_KINDS:
+                self._counters[step_kind] = StepCounter(step_kind)
+            inside.counters[source] = self._counters.get(step_kind)
         return inside.counters[source]
 
     def _wait_for_other_calls(self) -> None:

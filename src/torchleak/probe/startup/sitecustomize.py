@@ -28,7 +28,7 @@ def _attach(folder: str) -> None:
     from torchleak.probe.trial import join_trial
 
     join_trial(read_job(folder).guard, folder)
-    from torchleak.probe.program.attachment import attach
+    from torchleak.probe.program.trial_attachment import attach
 
     attach(folder)
 

@@ -35,7 +35,7 @@ class Gauge:
         values = Host.read(self.host)  # the subclass would first fill malloc's thread cache
         if "heap" in values:
             values["heap"] += values.get("python_objects", 0) * _BYTES_PER_POOLED_OBJECT
-        return {**values, **self.device.read()}
+        return {**values, "host_peak": self.host.peak(), **self.device.read(), **self._room()}
 
     def find_device(self) -> None:
         """A GPU is asked nothing until the program has memory on it."""
@@ -46,15 +46,20 @@ class Gauge:
         if self._device_name == "mps" or self._gpus_in_use():
             self.device = open_device(self._device_name, tried=True)
 
-    def device_room(self) -> int | None:
-        cuda = self._cuda()
-        if not hasattr(cuda, "mem_get_info"):
-            return None
-        rooms = (
-            cuda.mem_get_info(gpu)[0] + cuda.memory_reserved(gpu) - cuda.memory_allocated(gpu)
-            for gpu in self._gpus_in_use()
+    def _room(self) -> dict[str, int]:
+        """What tensors can still take on the fullest GPU, and how much of it a step has needed."""
+        cuda, gpus = self._cuda(), self._gpus_in_use()
+        if not gpus or not hasattr(cuda, "mem_get_info"):
+            return {}
+        room, gpu = min(
+            (
+                cuda.mem_get_info(gpu)[0] + cuda.memory_reserved(gpu) - cuda.memory_allocated(gpu),
+                gpu,
+            )
+            for gpu in gpus
         )
-        return min(rooms, default=None)
+        others = sum(cuda.memory_allocated(other) for other in gpus if other != gpu)
+        return {"device_room": room, "device_peak": cuda.max_memory_allocated(gpu) + others}
 
     def _cuda(self) -> Any:
         cuda = sys.modules.get("torch.cuda") if self._device_name.endswith("cuda") else None

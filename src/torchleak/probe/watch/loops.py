@@ -9,10 +9,10 @@ from typing import Callable, ContextManager
 from torchleak.probe.program.loops import Loops
 from torchleak.probe.program.sites import Layout, Site
 from torchleak.probe.program.steps import Steps
-from torchleak.probe.sampler import Counter
+from torchleak.probe.sampler import StepCounter
 from torchleak.protocol.messages import Message
-from torchleak.protocol.watching import Mishap
-from torchleak.verdict.judge import MIN_STEPS
+from torchleak.protocol.watching import ProbeFailed
+from torchleak.verdict.thresholds import MIN_STEPS
 
 # An iteration costs a few microseconds to count.
 _MOST_ITERATIONS_A_SECOND = 1000
@@ -38,7 +38,7 @@ class LightLoops(Loops):
         super().__init__(steps)
         self._harmless, self._post = harmless, post
         self._dropped: set[tuple[str, int]] = set()
-        self._began: dict[Counter, float] = {}
+        self._began: dict[StepCounter, float] = {}
         self._events, self._counted_since = 0, time.monotonic()
         self._has_torch_steps = False
 
@@ -52,9 +52,9 @@ class LightLoops(Loops):
         if self.steps.only == "loop" or (self._events <= allowed and not self.steps.only):
             return True
         if not self._has_torch_steps and not self.steps.only and self._began:
-            self._post(Mishap(_GAVE_UP))
+            self._post(ProbeFailed(_GAVE_UP))
         running = self.steps.loop.get()
-        while running:  # torch's steps stay on the clock that they are on
+        while running:  # torch's steps stay in the series that they are in
             running.length, running = None, running.around
         return False
 
@@ -65,19 +65,19 @@ class LightLoops(Loops):
             with self._harmless():
                 raise
 
-    def drop_if_too_quick(self, counter: Counter, now: float) -> None:
+    def drop_if_too_quick(self, counter: StepCounter, now: float) -> None:
         """Only one that is run again and again as a part of some larger step."""
-        clock, loop = counter.clock, counter.clock.loop
+        step_kind, loop = counter.step_kind, counter.step_kind.loop
         seconds = now - self._began.setdefault(counter, now)
-        if clock.source != "loop" and counter.step >= MIN_STEPS and not self._has_torch_steps:
+        if step_kind.source != "loop" and counter.step >= MIN_STEPS and not self._has_torch_steps:
             self._has_torch_steps, self._events, self._counted_since = True, 0, now
-        if clock.source != "loop" or not loop or self.steps.only:
+        if step_kind.source != "loop" or not loop or self.steps.only:
             return
         if counter.passes < _PASSES_TO_TELL or counter.step < seconds * _MOST_ITERATIONS_A_SECOND:
             return
-        of_torch = [other for other in self._began if other.clock.source != "loop"]
+        of_torch = [other for other in self._began if other.step_kind.source != "loop"]
         # Not the calls of a model that were counted before the program was seen to train.
-        places = (other.clock.loop for other in of_torch if 2 * other.passes >= counter.passes)
+        places = (other.step_kind.loop for other in of_torch if 2 * other.passes >= counter.passes)
         holds_steps = any(place and loop in place.outwards() for place in places)
         if (loop.around or of_torch) and not holds_steps:
             self._dropped.add((loop.file, loop.line))

@@ -1,10 +1,10 @@
-"""Takes the hook on every module's call out while an optimizer's quick steps are the clock."""
+"""Takes the hook on every module's call out while an optimizer's quick steps are counted."""
 
 from __future__ import annotations
 
 import sys
 
-from torchleak.probe.sampler import Counter
+from torchleak.probe.sampler import StepCounter
 
 # In a slower step, the microsecond that each call of a module loses does not show.
 _QUICK_SECONDS = 0.5
@@ -20,11 +20,11 @@ class ModelHook:
         self._optimized_at = 0.0
         self._step = 0
 
-    def adjust(self, counter: Counter, now: float) -> None:
+    def adjust(self, counter: StepCounter, now: float) -> None:
         """It is put back when a loop or a DataLoader goes on with no optimizer, as to validate."""
         if self._hook is None:
             return
-        if counter.clock.source == "optimizer":
+        if counter.step_kind.source == "optimizer":
             is_quick = now - self._optimized_at < _QUICK_SECONDS * (counter.step - self._step)
             self._optimized_at, self._step = now, counter.step
             if is_quick and counter.step >= _STEPS_TO_TELL:

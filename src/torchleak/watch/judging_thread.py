@@ -14,7 +14,7 @@ from torchleak.measuring.switchboard import Switchboard
 from torchleak.protocol.watching import APART_FILE
 from torchleak.support.files import write_atomically
 from torchleak.support.progress import log
-from torchleak.watch.job import State, WatchedJob
+from torchleak.watch.job import JobState, WatchedJob
 
 _SECONDS_BETWEEN_VERDICTS = 0.5
 _SHARE_OF_A_CORE = 0.01
@@ -24,8 +24,8 @@ _ROUNDS_OF_A_LOOK = 3  # a connection is accepted, read, and found closed
 _SECONDS_TO_FINISH = 60.0
 
 
-class Listener(threading.Thread):
-    def __init__(self, job: WatchedJob, folder: Path, show: Callable[[State], None]) -> None:
+class JudgingThread(threading.Thread):
+    def __init__(self, job: WatchedJob, folder: Path, show: Callable[[JobState], None]) -> None:
         super().__init__(daemon=True)
         self._job, self._folder, self._show = job, folder, show
         self._selector = selectors.DefaultSelector()
@@ -55,7 +55,7 @@ class Listener(threading.Thread):
         with self._harmless():
             self._switchboard.close()
         with self._harmless():
-            self._show(self._job.conclude(host_room(), self._status))
+            self._show(self._job.appraise(host_room(), self._status))
 
     @contextlib.contextmanager
     def _harmless(self) -> Iterator[None]:
@@ -78,7 +78,7 @@ class Listener(threading.Thread):
         self._due = now + _SECONDS_BETWEEN_VERDICTS
         state = self._job.appraise(host_room())
         self._due = max(self._due, now + (time.thread_time() - started) / _SHARE_OF_A_CORE)
-        self._set_apart({process.fields["pid"] for process in state.processes})
+        self._set_apart({process["pid"] for process in state.record.details["processes"]})
         self._show(state)
 
     def _set_apart(self, pids: set[int]) -> None:

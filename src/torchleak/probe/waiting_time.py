@@ -1,0 +1,57 @@
+"""How long the program has had to wait: for a core on a busy machine, and for the probe."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from typing import Iterator
+
+from torchleak.probe.libc import IS_DARWIN
+from torchleak.probe.processes import descendants, has_children
+
+_SECONDS_BETWEEN_LOOKS = 0.05
+# However busy the machine is, the program's own time moves on.
+_MOST_WAITING = 0.95
+
+
+class WaitingTime:
+    """Linux tells how long each thread has spent on a run queue. Other systems do not."""
+
+    def __init__(self) -> None:
+        self._seconds = self._looked_at = 0.0
+        self._queued: dict[int, float] = {}
+
+    def microseconds(self) -> int:
+        if time.monotonic() - self._looked_at >= _SECONDS_BETWEEN_LOOKS:
+            self._seconds += self._waited_since_last_look()
+        return round(self._seconds * 1e6)
+
+    @contextlib.contextmanager
+    def for_the_probe(self) -> Iterator[None]:
+        self._seconds += self._waited_since_last_look()
+        began = time.monotonic()
+        yield
+        self._waited_since_last_look()  # which is a part of the same wait
+        self._seconds += time.monotonic() - began
+
+    def _waited_since_last_look(self) -> float:
+        """This thread's wait, and that of the slowest thread or child, for which it waits too."""
+        before, self._queued = self._queued, dict(_queued_seconds())
+        began, self._looked_at = self._looked_at, time.monotonic()
+        waits = {task: now - before.get(task, now) for task, now in self._queued.items()}
+        waited = waits.pop(threading.get_native_id(), 0.0) + max(waits.values(), default=0.0)
+        return min(waited, _MOST_WAITING * (self._looked_at - began))
+
+
+def _queued_seconds() -> Iterator[tuple[int, float]]:
+    tasks: list[int] = []
+    with contextlib.suppress(OSError):
+        tasks += () if IS_DARWIN else map(int, os.listdir("/proc/self/task"))
+        tasks += descendants(os.getpid()) if tasks and has_children() else ()
+    for task in tasks:
+        with contextlib.suppress(OSError), open(
+            f"/proc/{task}/task/{task}/schedstat", "rb", 0
+        ) as f:
+            yield task, int(f.read(128).split()[1]) / 1e9

@@ -1,0 +1,127 @@
+"""Which of a process's series are its steps, and which stages are the program's real work.
+
+Everything inside one outermost loop is a stage, and so is everything outside any.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Iterable
+
+from torchleak.trace.model import ProcessTrace, Series, Trace
+from torchleak.trace.steps import SOURCES, TRAINING, Loop, LoopProgress
+from torchleak.verdict import thresholds as limit
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    process: ProcessTrace
+    loop: Loop | None
+    series: list[Series]
+    """The best for a step first."""
+    is_current: bool
+    """The process was in it at its last reading."""
+    has_ended: bool
+
+    @property
+    def lead(self) -> Series:
+        return self.series[0]
+
+    @property
+    def trains(self) -> bool:
+        return self.lead.step_kind.source in TRAINING
+
+    @property
+    def only_loops(self) -> bool:
+        """No model is called in it, and no DataLoader read."""
+        return all(series.step_kind.source == "loop" for series in self.series)
+
+    @property
+    def seconds_left(self) -> float | None:
+        return next((p.seconds_left for p in self.process.running if p.loop == self.loop), None)
+
+    @property
+    def may_be_set_up(self) -> bool:
+        """It does not train, and the program has more to do after it."""
+        if self.loop:
+            return self.loop.has_sequel and not self.trains
+        return self.lead.step_kind.source == "batch" and self.lead.passes == 1
+
+    def current_pass(self) -> LoopProgress | None:
+        """The innermost that may be followed by another, as an epoch's batches are."""
+        running, loop = self.process.running, self.lead.step_kind.loop
+        found = next((p for p in reversed(running) if p.loop is None or p.loop.around), None)
+        return found or (LoopProgress(loop, 0.0) if loop and loop.around and running else None)
+
+
+def stages_of(trace: Trace, process: ProcessTrace) -> list[Stage]:
+    """In the order in which they began."""
+    if not process.series:
+        return []
+    is_named = trace.policy.is_step_named
+    of_torch = [series for series in process.series if series.step_kind.source != "loop"]
+    has_model_steps = any(series.steps >= limit.MIN_STEPS for series in of_torch)
+    groups: dict[Loop | None, list[Series]] = {}
+    for series in process.series:
+        step_kind = series.step_kind
+        is_part_of_a_call = (
+            step_kind.source == "loop" and step_kind.loop and step_kind.loop.in_model
+        )
+        if is_named or not (is_part_of_a_call and (has_model_steps or series.passes > 1)):
+            groups.setdefault(step_kind.outermost, []).append(series)
+    stages, current = [], process.latest.step_kind.outermost
+    is_alive = process.stop != "ended" or trace.ending.how != "well"
+    for loop, group in groups.items():
+        group.sort(key=_preference, reverse=True)
+        best = group[0].step_kind
+        idles = best.source == "loop" and max(s.steps for s in group) < limit.SHORT_LOOP
+        is_once = loop is None and group[0].steps < limit.MIN_STEPS
+        if not (idles and of_torch) and not (is_once and not (is_named or best.is_repeated)):
+            is_current = loop == current
+            stages.append(Stage(process, loop, group, is_current, not (is_current and is_alive)))
+    return stages
+
+
+def current_stage(trace: Trace, process: ProcessTrace) -> Stage | None:
+    return next((stage for stage in stages_of(trace, process) if stage.is_current), None)
+
+
+def is_side_work(trace: Trace, stage: Stage, others: Iterable[Stage]) -> bool:
+    """Set-up, a single pass of predictions or a short-lived helper: its end bounds its growth."""
+    lead = stage.lead
+    if trace.policy.is_step_named or SOURCES.index(lead.step_kind.source) < SOURCES.index("model"):
+        return False
+    ended_at = max(series.times[-1] for series in stage.series)
+    later = (series for series in stage.process.series if series.times[0] > ended_at)
+    if stage.only_loops and any(series.step_kind.loop is None for series in later):
+        return True  # it prepared the input of a model's call
+    for other in others:
+        if other is stage or other.lead.steps < limit.MIN_STEPS:
+            continue
+        if other.lead.times[0] > ended_at and _outweighs(trace, other, stage):
+            return True
+        is_over = stage.has_ended or other.lead.times[-1] > ended_at + limit.STALL_SECONDS
+        if is_over and other.trains and lead.steps <= other.lead.steps:
+            return True
+    return False
+
+
+def _outweighs(trace: Trace, later: Stage, earlier: Stage) -> bool:
+    """It has a better kind of step, or far more of the same. Two like loops are two experiments."""
+    (source, steps), (earlier_source, earlier_steps) = later.lead.rank, earlier.lead.rank
+    if source != earlier_source:
+        return source > earlier_source
+    if later.loop and earlier.loop and later.loop.line == earlier.loop.line:
+        return False
+    if not later.has_ended and steps >= min(earlier_steps, trace.policy.limits.max_steps):
+        if later.seconds_left is None:
+            return True
+        steps += round(steps * later.seconds_left / (later.lead.times[-1] - later.lead.times[0]))
+    return earlier_steps < limit.PEER_SHARE * steps
+
+
+def _preference(series: Series) -> tuple[bool, int, bool, int]:
+    """Of plain loops the busiest, unless it is a few passes inside each of many steps."""
+    source, steps = series.rank
+    has_long_passes = series.step_kind.source != "loop" or steps >= limit.SHORT_LOOP * series.passes
+    return steps >= limit.MIN_STEPS, source, has_long_passes, steps
