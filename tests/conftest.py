@@ -3,6 +3,7 @@ import signal
 from pathlib import Path
 
 import pytest
+from fake_torch import install_torch
 from npm_once import npm_once
 
 from torchleak.cli.console import show_progress_log
@@ -30,6 +31,14 @@ def real_python(real_release):
 
     with use_environment(real_release) as interpreter:
         yield Path(interpreter.executable)
+
+
+@pytest.fixture
+def fake_torch(tmp_path, monkeypatch):
+    """The folder of a fake torch that child processes import. They get an empty cache too."""
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site-packages"))
+    monkeypatch.setenv("TORCHLEAK_CACHE", str(tmp_path / "cache"))
+    return install_torch(tmp_path / "site-packages")
 
 
 @pytest.fixture

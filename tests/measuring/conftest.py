@@ -5,31 +5,13 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from sweep.tiny_project import project
 
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
 from torchleak.targets.load import load_target
 
-# Enough of torch for the probe to start, so that tests of processes and counters need no install.
-FAKE_TORCH = """
-__version__ = "0.0.1"
-uint8 = None
-
-class empty(bytearray):
-    def __init__(self, size, dtype=None):
-        super().__init__(size)
-
-    def numel(self):
-        return len(self)
-"""
-
-
-@pytest.fixture
-def fake_torch(tmp_path, monkeypatch):
-    (tmp_path / "fake").mkdir()
-    (tmp_path / "fake" / "torch.py").write_text(FAKE_TORCH)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "fake"))
-    monkeypatch.setenv("TORCHLEAK_CACHE", str(tmp_path / "cache"))
+__all__ = ["project"]
 
 
 @pytest.fixture

@@ -48,7 +48,7 @@ def test_the_peak_is_what_the_work_holds_at_once(measurer, form, as_command):
 
 
 def test_late_imports_and_free_lists_do_not_move_the_peak(measurer, tmp_path, monkeypatch):
-    (library := tmp_path / "site-packages").mkdir()
+    (library := tmp_path / "site-packages").mkdir(exist_ok=True)
     (library / "bulky.py").write_text("bytearray(90 << 20)\ntable = bytearray(40 << 20)\n")
     plain = "def step():\n    bytearray(8 << 20)\n"
     disturbed = f"""

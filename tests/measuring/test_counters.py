@@ -1,6 +1,7 @@
 """Real leaks of every kind, through a real worker process."""
 
 import pytest
+from fake_torch import extend_torch
 
 HEADER = """
 import ctypes, itertools, mmap, multiprocessing, os, threading
@@ -82,7 +83,7 @@ def test_each_measurement_has_a_process_of_its_own(measure):
 
 def test_only_torch_is_imported_before_the_fork_on_a_gpu(measure, tmp_path, monkeypatch):
     monkeypatch.setattr("torchleak.measuring.availability.why_absent", lambda *_: None)
-    (tmp_path / "fake" / "touches_cuda.py").write_text(
+    (tmp_path / "site-packages" / "touches_cuda.py").write_text(
         "import os; print(os.getpid() == os.getsid(0))"
     )
     source = "PRELOAD = ['touches_cuda']\ndef step(): pass"
@@ -106,12 +107,13 @@ def test_setup_gets_what_it_names(measure):
     assert (record.verdict, record.variant, record.size) == ("clean", "second", "report")
 
 
-def test_tensors_outside_the_heap_fall_back_to_a_coarser_limit(measure, tmp_path):
-    (tmp_path / "fake" / "torch.py").write_text(
-        "import mmap\n__version__ = '0.0.1'\nuint8 = None\n"
+def test_tensors_outside_the_heap_fall_back_to_a_coarser_limit(measure, fake_torch):
+    extend_torch(
+        fake_torch,
+        "import mmap\n"
         "class empty:\n"
         "    def __init__(self, size, dtype=None): self.pages = mmap.mmap(-1, size)\n"
-        "    def numel(self): return len(self.pages)\n"
+        "    def numel(self): return len(self.pages)\n",
     )
     record = measure(HEADER + "pass").record
     assert (record.verdict, record.detection_limit_bytes) == ("clean", 16 * 1024)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from fake_torch import extend_torch
 
 LEAVES_CHILDREN = """
     import os, pathlib, subprocess, sys, time
@@ -140,10 +141,11 @@ def test_nothing_outlives_an_interrupted_command(start_check, hear_pids, sent):
     wait_until(lambda: not survivors(pids))
 
 
-def test_an_import_does_not_outlive_a_killed_command(start_check, hear_pids, tmp_path):
-    (tmp_path / "fake" / "torch.py").write_text(
+def test_an_import_does_not_outlive_a_killed_command(start_check, hear_pids, fake_torch):
+    extend_torch(
+        fake_torch,
         "import os, time\nwith open('pids', 'w') as pipe: print(os.getpid(), file=pipe)\n"
-        "time.sleep(120)"
+        "time.sleep(120)",
     )
     process = start_check("def step(): pass")
     pids = hear_pids()

@@ -4,6 +4,7 @@ import platform
 import sys
 
 import pytest
+from fake_torch import extend_torch
 
 from torchleak.history.observation import observe
 from torchleak.measuring.measurer import Measurer
@@ -168,8 +169,7 @@ def test_a_process_that_is_killed(measure, kept, verdict):
         ("import torch\ndef step(): torch._forward_unimplemented()", "error"),
     ],
 )
-def test_whose_not_implemented_error_it_is(measure, tmp_path, source, verdict):
-    with (tmp_path / "fake" / "torch.py").open("a") as torch:
-        for name in ("sharded", "_forward_unimplemented"):
-            torch.write(f"def {name}(): raise NotImplementedError('not here')\n")
+def test_whose_not_implemented_error_it_is(measure, fake_torch, source, verdict):
+    for name in ("sharded", "_forward_unimplemented"):
+        extend_torch(fake_torch, f"def {name}(): raise NotImplementedError('not here')")
     assert measure(f"def step(): pass\n{source}").record.verdict == verdict

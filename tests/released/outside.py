@@ -1,4 +1,4 @@
-"""A user's folder and cache, with releases of a torch that fits in a few lines."""
+"""A user's folder and cache, with releases of the fake torch."""
 
 import json
 import os
@@ -8,24 +8,11 @@ import textwrap
 import venv
 from pathlib import Path
 
+from fake_torch import install_torch
+
 CHECKOUT = Path(__file__).parents[2]
 FORMAT_1 = Path(__file__).with_name("format_1")
 PYTHON = "{}.{}".format(*sys.version_info)
-# No pin: it may grow with what the probe asks of torch.
-TORCH = """
-import contextlib, types
-
-__version__ = {release!r}
-uint8 = None
-_C = types.SimpleNamespace(DisableTorchFunction=contextlib.nullcontext)
-
-class Tensor(bytearray):
-    def numel(self):
-        return len(self)
-
-def empty(size, dtype=None):
-    return Tensor(size)
-"""
 CLEAN = "def step():\n    pass\n"
 LEAKY = "kept = []\ndef step():\n    kept.append(bytearray(100_000))\n"
 CYCLIC = "def step():\n    ring = [bytearray(100_000)]\n    ring.append(ring)\n"
@@ -60,9 +47,7 @@ class User:
         """A cached environment as 0.1.0 leaves it. Returns its interpreter."""
         folder = self.cache / "envs" / f"{release}-full"
         venv.create(folder, symlinks=True)
-        package = folder / "lib" / f"python{PYTHON}" / "site-packages" / "torch"
-        package.mkdir()
-        (package / "__init__.py").write_text(TORCH.format(release=release))
+        install_torch(folder / "lib" / f"python{PYTHON}" / "site-packages", release)
         packages = {"torch": release, "numpy": "1.26.4"}
         manifest = {"torch": release, "python": PYTHON, "packages": packages, "build": "full"}
         (folder / "torchleak.json").write_text(json.dumps({**manifest, "shadows": False}))

@@ -6,7 +6,7 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
-from released.outside import TORCH
+from fake_torch import install_torch
 
 import torchleak
 
@@ -84,7 +84,7 @@ def test_leak_error():
 
 
 def test_in_a_users_tests(user):
-    user.write(TORCH.format(release="2.8.0"), "torch.py")
+    install_torch(user.folder, "2.8.0")
     user.command = [sys.executable, "-m", "pytest", "--strict-markers", "--junitxml=report.xml"]
     out = user.call(user.write(USERS_TESTS, "test_mine.py"), status=1)
     cases = ElementTree.parse(user.folder / "report.xml").iter("testcase")

@@ -1,4 +1,4 @@
-"""A clone in miniature: two scenarios, and cached releases of a torch that fits in ten lines."""
+"""A clone in miniature: two scenarios, and cached releases of the fake torch."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from fake_torch import extend_torch, install_torch
 
 from torchleak.environments.store import CacheEntry, Manifest
 from torchleak.records.model import FORMAT, Record, Timing
@@ -21,12 +22,7 @@ from torchleak.trace.outcomes import METHOD
 
 PYTHON = "{}.{}".format(*sys.version_info)
 BRIEFLY = "--timing-budget=0.1"
-TORCH = """
-__version__ = {release!r}
-uint8 = None
-class Tensor(bytearray):
-    def numel(self): return len(self)
-def empty(size, dtype=None): return Tensor(size)
+LEAKY_FUNCTION = """
 _kept = []
 def register():
     if __version__ != "2.8.0":
@@ -114,9 +110,8 @@ def install(release):
 
     def build():
         venv.create(entry.folder, symlinks=True)
-        package = entry.folder / "lib" / f"python{PYTHON}" / "site-packages" / "torch"
-        package.mkdir()
-        (package / "__init__.py").write_text(TORCH.format(release=release))
+        site_packages = entry.folder / "lib" / f"python{PYTHON}" / "site-packages"
+        extend_torch(install_torch(site_packages, release), LEAKY_FUNCTION)
         return Manifest(release, PYTHON, {"torch": release}, "full")
 
     with entry.use("torch", build):

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from programs.conftest import PARTS, SMALL_TORCH, write
-from released.outside import PYTHON, User
+from probe.program.conftest import PARTS, write
+from released.outside import User
 from sweep.tiny_project import project
 
 __all__ = ["project"]
@@ -57,12 +57,6 @@ class Trainer(User):
         self.environment["STARTED_BY"] = str(root)
         self.plant({"parts.py": PARTS})
         self.said = ""
-
-    def install(self, release):
-        python = super().install(release)
-        torch = python.parents[1] / f"lib/python{PYTHON}/site-packages/torch"
-        write({name: text.replace("0.0.1", release) for name, text in SMALL_TORCH.items()}, torch)
-        return python
 
     def plant(self, files):
         write(files, self.folder)

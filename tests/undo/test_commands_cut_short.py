@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from platforms.test_macos import libsystem
+from probe.test_macos import libsystem
 from undo.conftest import snapshot, wait_until
 
 __all__ = ["libsystem"]

@@ -50,11 +50,3 @@ def watch():
     for process in watcher.started:
         with process, contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
-
-
-@pytest.fixture
-def fake_torch(tmp_path, monkeypatch):
-    (tmp_path / "site-packages").mkdir()
-    (tmp_path / "site-packages" / "torch.py").write_text('__version__ = "0.0.1"\n')
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site-packages"))
-    monkeypatch.setenv("TORCHLEAK_CACHE", str(tmp_path / "cache"))

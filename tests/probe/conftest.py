@@ -5,10 +5,10 @@ import sys
 import textwrap
 
 import pytest
-from measuring.conftest import fake_torch, measure, scenario
+from measuring.conftest import measure, scenario
 from sweep.tiny_project import project
 
-__all__ = ["fake_torch", "measure", "project", "scenario"]
+__all__ = ["measure", "project", "scenario"]
 
 
 @pytest.fixture

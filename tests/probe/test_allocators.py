@@ -4,6 +4,7 @@ import ctypes.util
 import sys
 
 import pytest
+from fake_torch import extend_torch
 
 from torchleak.history.observation import observe
 
@@ -51,12 +52,13 @@ def test_an_allocator_without_figures_gives_the_coarser_limit(measure, preload):
     assert (record.verdict, record.counter) == ("leak", "resident")
 
 
-def test_a_python_that_refuses_pythonmalloc_is_measured_without(check, tmp_path):
+def test_a_python_that_refuses_pythonmalloc_is_measured_without(check, fake_torch, tmp_path):
     python = tmp_path / "python3.14t"
     python.write_text(f'#!/bin/sh\n[ -z "$PYTHONMALLOC" ] && exec "{sys.executable}" "$@"\n')
     python.chmod(0o755)
-    with (tmp_path / "fake" / "torch.py").open("a") as torch:
-        torch.write("import sys, sysconfig; sysconfig.get_config_vars(); sys.abiflags = 't'")
+    extend_torch(
+        fake_torch, "import sys, sysconfig; sysconfig.get_config_vars(); sys.abiflags = 't'"
+    )
     found = check(HEADER + "kept[n] = object()", python=str(python))
     assert (found["verdict"], found["counter"]) == ("leak", "python_objects")
     assert any("free-threaded" in note for note in found["notes"])

@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from scripts_as_posted.corpus import read_corpus
+from targets.corpus import read_corpus
 
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request

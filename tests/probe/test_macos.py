@@ -2,13 +2,13 @@
 
 import functools
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import psutil
 import pytest
+from fake_torch import add_mps
 
 from torchleak.support.units import KIB, MIB
 
@@ -31,8 +31,8 @@ def libsystem(tmp_path_factory):
 
 
 @pytest.fixture
-def on_mac(check, libsystem, tmp_path):
-    shutil.copy(HERE / "metal_torch.py", tmp_path / "fake" / "torch.py")
+def on_mac(check, libsystem, fake_torch):
+    add_mps(fake_torch)
     return functools.partial(check, LD_PRELOAD=libsystem)
 
 
@@ -62,7 +62,7 @@ def test_mappings_descriptors_and_threads_are_counted(on_mac):
 @pytest.mark.parametrize(
     ("line", "counter", "rate"),
     [
-        ("torch.hold(metal=65536)", "device_driver", 65536),
+        ("torch.mps.hold(metal=65536)", "device_driver", 65536),
         ("kept[n] = torch.ones(8192, device='mps')", "device_allocated", 8192),
         ("torch.ones(n * 4096 + 1, device='mps')", None, 0),
     ],
@@ -76,7 +76,7 @@ def test_verdicts_on_mps(on_mac, line, counter, rate):
 
 
 @pytest.mark.parametrize(
-    ("besides", "verdict"), [("pass", "clean"), ("torch.hold(metal=65536)", "leak")]
+    ("besides", "verdict"), [("pass", "clean"), ("torch.mps.hold(metal=65536)", "leak")]
 )
 def test_a_scripts_log_is_weighed_without_a_fork(on_mac, besides, verdict):
     script = f"""
@@ -106,14 +106,14 @@ def test_a_program_is_followed_to_mps(on_mac, options, line, device, verdict):
 
 
 def test_a_leak_in_metal_that_reaches_the_cap_is_a_leak(on_mac):
-    line = "torch.hold(metal=8 << 20); __import__('time').sleep(0.02)"
+    line = "torch.mps.hold(metal=8 << 20); __import__('time').sleep(0.02)"
     found = on_mac(HEADER + line, "--device=mps", "--memory-cap=300MiB")
     assert (found["verdict"], found["counter"]) == ("leak", "device_driver")
     assert "memory cap" in found["reason"]
 
 
 def test_the_cap_goes_by_the_footprint(on_mac):
-    source = "import time, torch\ndef step(): torch.hold(metal=2 << 30); time.sleep(60)"
+    source = "import time, torch\ndef step(): torch.mps.hold(metal=2 << 30); time.sleep(60)"
     found = on_mac(source, "--device=mps", "--memory-cap=1GiB")
     assert found["verdict"] == "error"
     assert "memory cap" in found["reason"]

@@ -1,16 +1,12 @@
-"""As much of torch as the probe uses on `mps`, with the memory rules that PyTorch documents.
+"""`torch.mps` and its tensors, with the memory rules that PyTorch documents.
 
 `current_allocated_memory` has live tensors. `driver_allocated_memory` adds the allocator's cache
 and what Metal's own frameworks hold. Only `empty_cache` gives the cache back.
 """
 
 import os
-import sys
-import types
 from pathlib import Path
 
-__version__ = "0.0.1"
-uint8 = None
 REFUSAL = (
     "MPS backend out of memory (MPS allocated: 0 bytes, other allocations: 0 bytes, max allowed: "
     "7.93 GB). Tried to allocate 256 bytes on private pool."
@@ -53,11 +49,17 @@ class Tensor:
     __getitem__ = __matmul__ = float = reshape = sum = item = _compute
 
 
-empty = ones = Tensor
-backends = types.SimpleNamespace(mps=types.SimpleNamespace(is_available=lambda: True))
-mps = sys.modules["torch.mps"] = types.SimpleNamespace(
-    synchronize=lambda: None,
-    empty_cache=lambda: hold(cached=-_held["cached"]),
-    current_allocated_memory=lambda: _held["live"],
-    driver_allocated_memory=lambda: sum(_held.values()),
-)
+def synchronize():
+    pass
+
+
+def empty_cache():
+    hold(cached=-_held["cached"])
+
+
+def current_allocated_memory():
+    return _held["live"]
+
+
+def driver_allocated_memory():
+    return sum(_held.values())

@@ -1,4 +1,4 @@
-"""What a release asks of the system, and what a script may ask for."""
+"""What a release asks of the system."""
 
 import platform
 
@@ -10,9 +10,8 @@ from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
 from torchleak.releases import table
 from torchleak.releases.spec import parse_spec
-from torchleak.support.errors import Unavailable, UsageError
+from torchleak.support.errors import Unavailable
 from torchleak.targets.load import load_target
-from torchleak.targets.needs import inline_requirements
 
 
 @pytest.fixture
@@ -50,27 +49,3 @@ def test_an_old_release_is_granted_its_executable_stack(project, monkeypatch):
             tunables = measurer.verdict(Request(load_target("tunables.py"))).output.text()
         assert ("glibc.rtld.execstack=2" in tunables) == is_granted
         assert "perturb=0" in tunables
-
-
-BLOCK = '# /// script\n# dependencies = ["tqdm"]\n# ///\n'
-
-
-@pytest.mark.parametrize(
-    ("source", "found"),
-    [
-        (BLOCK + "# an ordinary comment\n", ["tqdm"]),
-        ('# /// script\n# note = """\n# ///\n# """\n#\n# dependencies = ["a"]\n# ///', ["a"]),
-        (BLOCK.replace("# ///\n", "x = 1\n# ///\n"), []),
-        (BLOCK.replace("# dep", "#dep"), []),
-        ("# /// other\n" + BLOCK + "# ///\n", []),
-        ("# /// other\n# anything\n# ///\n\n" + BLOCK, ["tqdm"]),
-    ],
-    ids=["comment after", "last end counts", "unclosed", "no space", "inside another", "beside"],
-)
-def test_inline_metadata_follows_pep_723(source, found):
-    assert inline_requirements(source, "a.py") == found
-
-
-def test_a_second_script_block_is_an_error():
-    with pytest.raises(UsageError, match=r"a\.py, line 5: a second"):
-        inline_requirements(f"{BLOCK}\n{BLOCK}", "a.py")

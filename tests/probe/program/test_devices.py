@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from fake_torch import add_cuda
 from released.outside import PYTHON, User
 
 from torchleak.environments import cache
@@ -19,46 +20,6 @@ from torchleak.targets.load import load_target
 from torchleak.trace.model import Limits
 
 SCRIPT = ("train.py", "--python", sys.executable)
-# torch.cuda's way of starting, and its allocator's figures. GPUS says how many there are.
-SMALL_CUDA = """
-import os
-_initialized, _queued, live = False, [], [0]
-def _is_compiled(): return True
-def _is_in_bad_fork(): return False
-def _count():
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") == "" and "ROCM" not in os.environ
-    return 0 if hidden else int(os.environ.get("GPUS", 0))
-def is_available(): return _is_compiled() and _count() > 0
-def device_count(): return _count() if _is_compiled() else 0
-def is_initialized(): return _initialized
-def _lazy_call(call): _queued.append(call)
-def _lazy_init():
-    global _initialized
-    if _initialized or _is_in_bad_fork(): return
-    if not _count(): raise RuntimeError("No CUDA GPUs are available")
-    for call in _queued: call()
-    _initialized = True
-def allocate(size):
-    _lazy_init()
-    live[0] += size
-def memory_stats_as_nested_dict(gpu):
-    sizes = dict.fromkeys(["allocated_bytes", "reserved_bytes", "segment"], live[0])
-    sizes["inactive_split_bytes"] = 0
-    return {"num_ooms": 0, **{k: {"all": {"current": n, "peak": n}} for k, n in sizes.items()}}
-def memory_reserved(gpu): return live[0]
-max_memory_reserved = memory_allocated = memory_reserved
-def synchronize(gpu): assert live[0]
-def empty_cache(): pass
-def memory_snapshot(): return []
-def mem_get_info(gpu): return 1 << 30, 1 << 30
-def get_device_name(gpu): return "small"
-"""
-WITH_CUDA = """
-import types
-from . import cuda
-backends = types.SimpleNamespace(cuda=types.SimpleNamespace(is_built=lambda: True))
-def manual_seed(seed): cuda.is_available()
-"""
 USUAL_IDIOM = """
     from parts import *
     on_gpu = torch.cuda.is_available()
@@ -66,12 +27,6 @@ USUAL_IDIOM = """
         train()
         if on_gpu: torch.cuda.allocate(4096)
 """
-
-
-def add_cuda(torch):
-    (torch / "cuda.py").write_text(SMALL_CUDA)
-    with open(torch / "__init__.py", "a") as file:
-        file.write(WITH_CUDA)
 
 
 @pytest.fixture

@@ -1,0 +1,2 @@
+def backward(loss):
+    pass

@@ -1,0 +1,3 @@
+from sweep.tiny_project import project
+
+__all__ = ["project"]
