@@ -149,8 +149,6 @@ def add_torch_options(parser: argparse.ArgumentParser) -> None:
 
 
 def read_request(options: argparse.Namespace) -> Request:
-    if (options.step or "").isdecimal():  # argparse lets it stand for --steps
-        options.steps, options.step = max(MIN_STEPS, int(options.step[:6])), None
     target = load_target(
         options.target,
         step=parse_step(options.step, options.loop),
