@@ -8,7 +8,7 @@ import msgspec
 from torchleak.explain import conclusion as conclude
 from torchleak.explain.model import Conclusion, Explanation, LeakSite, Stack
 from torchleak.explain.plan import census_marks, last_marks, plan_marks, troughs_of
-from torchleak.explain.rerun import LEAST_TIMEOUT, InspectionSupervisor
+from torchleak.explain.rerun import InspectionSupervisor
 from torchleak.explain.sites import growing_sites, pinning_sites
 from torchleak.measuring.failures import why_it_failed
 from torchleak.measuring.measurer import Measurer
@@ -85,8 +85,7 @@ class _Investigation:
         """`record` is the fault to trace."""
         assert result.subject is not None
         self._measurer, self._subject = measurer, result.subject
-        timeout = max(request.step_timeout, LEAST_TIMEOUT)
-        self._request = dataclasses.replace(request, timeout=timeout, size=result.record.size)
+        self._request = dataclasses.replace(request, size=result.record.size)
         self._record, self._samples = record, result.samples
         self._ran_out = result.ran_out_of is not None
         self._counter = record.counter or ""
@@ -220,8 +219,9 @@ class _Investigation:
         subject = self._subject
         budget = self._request.limits.budget * (_PATIENCE_FOR_PASSES if self._in_passes else 1)
         plan = tuple(marks), self._counter, self._cycle, budget
-        job = InspectionSupervisor(self._request, subject, self._earlier_programs)
-        self._measurer.run(Inspect(what, subject.step_kind, subject.process, *plan), job)
+        repeats = subject.step_kind.source == "run"
+        job = InspectionSupervisor(self._request, repeats=repeats, earlier=self._earlier_programs)
+        self._measurer.run(Inspect(subject.step_kind, subject.process, what, *plan), job)
         return job
 
     def _inspect(self, topic: str, what: Inspection, marks: list[int], kind: type[M]) -> M | None:

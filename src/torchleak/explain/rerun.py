@@ -1,11 +1,11 @@
 """Supervises the runs in which a program is inspected."""
 
+import dataclasses
 from pathlib import Path
 
 from torchleak.environments.cache import use_extras
 from torchleak.environments.interpreter import Interpreter
 from torchleak.measuring.request import Request
-from torchleak.measuring.results import Subject
 from torchleak.measuring.supervisor import Supervisor
 from torchleak.protocol.findings import ReachedStep
 from torchleak.protocol.inspections import MayInspect, MemrayLocation, MemrayWanted
@@ -15,13 +15,21 @@ from torchleak.support.errors import Unavailable
 
 MEMRAY = "memray>=1.11"
 # Walking every object, or reading symbols, can take longer than any step of the workload.
-LEAST_TIMEOUT = 120.0
+_LEAST_TIMEOUT = 120.0
 
 
-class MemraySupervisor(Supervisor):
-    """Puts memray beside the interpreter that a process really runs on, and never into it."""
+class InspectionSupervisor(Supervisor):
+    """Chooses the process to inspect, and puts memray beside its interpreter, never into it."""
+
+    def __init__(self, request: Request, *, repeats: bool = False, earlier: int = 0) -> None:
+        """`earlier` is how many of the command's programs take steps before the one to inspect."""
+        timeout = max(request.step_timeout, _LEAST_TIMEOUT)
+        super().__init__(dataclasses.replace(request, timeout=timeout), repeats=repeats)
+        self._earlier = earlier
 
     def hear(self, pid: int, message: Message) -> Reply | None:
+        if isinstance(message, MayInspect) and len(self.stepping - {pid}) < self._earlier:
+            return Reply("stop")
         if not isinstance(message, MemrayWanted):
             return super().hear(pid, message)
         try:
@@ -33,20 +41,6 @@ class MemraySupervisor(Supervisor):
             return MemrayLocation(why_not=f"memray is not to be had: {str(error).rstrip('.')}")
         finally:
             super().hear(pid, Progress())  # the time that it took was not the program's
-
-
-class InspectionSupervisor(MemraySupervisor):
-    """Inspects the process that an earlier verdict was about."""
-
-    def __init__(self, request: Request, subject: Subject, earlier: int) -> None:
-        """`earlier` is how many of the command's programs took steps before that one."""
-        super().__init__(request, repeats=subject.step_kind.source == "run")
-        self._earlier = earlier
-
-    def hear(self, pid: int, message: Message) -> Reply | None:
-        if isinstance(message, MayInspect) and len(self.stepping - {pid}) < self._earlier:
-            return Reply("stop")
-        return super().hear(pid, message)
 
     @property
     def inspected(self) -> int | None:

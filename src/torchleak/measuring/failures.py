@@ -5,6 +5,7 @@ import signal
 from torchleak.answer.reasons import NAME_A_STEP
 from torchleak.measuring.supervisor import Supervisor
 from torchleak.protocol.messages import Environment, Hello, Raised
+from torchleak.support.estimate import Unmeasured
 
 
 def uncaught(job: Supervisor) -> Raised | None:
@@ -17,6 +18,15 @@ def uncaught(job: Supervisor) -> Raised | None:
     elif job.status == 0 and not job.is_stopping:
         raised = []
     return next((each for each in raised if each.exhaustion), raised[0] if raised else None)
+
+
+def has_failed(job: Supervisor) -> bool:
+    return bool(job.killed_for or uncaught(job) or (job.status and not job.is_stopping))
+
+
+def failure_of(job: Supervisor) -> Unmeasured:
+    lack = raised.lack if (raised := uncaught(job)) else None
+    return Unmeasured("unsupported" if lack else "error", why_it_failed(job), lack)
 
 
 def why_it_failed(job: Supervisor, steps: int | None = None) -> str:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from torchleak.answer.notes import MMAP_THRESHOLD
 from torchleak.measuring.request import Request
 from torchleak.measuring.supervisor import Supervisor
-from torchleak.protocol.holes import Followed, FollowResident
-from torchleak.protocol.jobs import Task
+from torchleak.protocol.jobs import FollowResident, Task
+from torchleak.protocol.messages import Followed
 from torchleak.support.progress import log
 from torchleak.support.units import KIB, MIB
 from torchleak.trace.model import PlainRun, Trace

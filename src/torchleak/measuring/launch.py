@@ -12,7 +12,7 @@ from torchleak.environments.processes import run_tethered
 from torchleak.measuring.request import Request
 from torchleak.protocol.jobs import Program, Scenario
 from torchleak.support.errors import UsageError
-from torchleak.support.progress import log
+from torchleak.support.progress import warn_once
 
 # A thread's cache of freed blocks counts as in use, and each further arena reserves address space.
 _EXACT_HEAP = {
@@ -71,7 +71,10 @@ def _thread_variables(request: Request) -> dict[str, str]:
         return {**variables, "OPENBLAS_NUM_THREADS": count}
     for name in variables:
         if (exported := os.environ.get(name, "").strip()) not in ("", count):
-            _say_once_that_threads_differ(name, exported, request.threads)
+            warn_once(
+                f"{name} is {count} while measuring, not your {exported[:20]}. "
+                "`check --threads N` chooses the number."
+            )
     return {**variables, "OPENBLAS_NUM_THREADS": "1"}
 
 
@@ -87,14 +90,6 @@ def _takes_malloc(python: Path) -> bool:
     variables = {**os.environ, "PYTHONMALLOC": "malloc"}
     trial = run_tethered([python, "-S", "-c", ""], environment=variables, timeout=_START_SECONDS)
     return trial.returncode == 0
-
-
-@functools.cache
-def _say_once_that_threads_differ(name: str, exported: str, threads: int) -> None:
-    log.warning(
-        f"{name} is {threads} while measuring, not your {exported[:20]}. "
-        "`check --threads N` chooses the number."
-    )
 
 
 def workload_of(

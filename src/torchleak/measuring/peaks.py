@@ -5,18 +5,19 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from torchleak.measuring.failures import failure_of, has_failed
 from torchleak.measuring.heap_counter import with_heap_counter
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.peak_supervisor import PeakSupervisor
 from torchleak.measuring.request import Request
-from torchleak.measuring.stepping import at_timing_size, failure_of, find_stepping, has_failed
+from torchleak.measuring.stepping import at_timing_size, find_stepping
 from torchleak.measuring.supervisor import Supervisor
 from torchleak.protocol.jobs import TimeImport
 from torchleak.protocol.messages import Timed
 from torchleak.protocol.peak import FindPeak
 from torchleak.support.errors import Unavailable
 from torchleak.support.estimate import RESIDENT_NOISE, Estimate, Unmeasured
-from torchleak.support.progress import log
+from torchleak.support.progress import warn_once
 from torchleak.support.units import KIB
 from torchleak.targets.catalogue import IMPORT_TORCH
 from torchleak.verdict.thresholds import MIN_STEPS
@@ -83,10 +84,5 @@ def _launch(device: str, variables: Mapping[str, str]) -> dict[str, str]:
     try:
         return with_heap_counter(variables) if device == "cpu" else variables
     except Unavailable as error:
-        _say_once(f"Host peaks are read from resident memory, which is coarser: {error}.")
+        warn_once(f"Host peaks are read from resident memory, which is coarser: {error}.")
         return variables
-
-
-@functools.cache
-def _say_once(warning: str) -> None:
-    log.warning(warning)

@@ -91,6 +91,14 @@ def processes_of(journal: str) -> list[psutil.Process]:
     return found
 
 
+def kill_together(processes: list[psutil.Process]) -> None:
+    """All are halted first, so that none acts on the death of another."""
+    for end in (psutil.Process.suspend, psutil.Process.kill):
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                end(process)
+
+
 class ProcessTree:
     """All the processes under `root`, without that one."""
 
@@ -165,17 +173,13 @@ class ProcessTree:
     def living(self) -> tuple[list[psutil.Process], list[psutil.Process]]:
         """The program's own, and the janitors that free its shared memory once those have ended."""
         self._next_listing = 0.0
-        kinds = dict(self._each(lambda p: (p, _is_janitor(p))))
+        kinds = dict(self._each(lambda p: (p, is_janitor(p.cmdline()))))
         alive = [p for p in self._each(lambda p: p.status() != psutil.STATUS_ZOMBIE and p) if p]
         return [p for p in alive if not kinds.get(p)], [p for p in alive if kinds.get(p)]
 
     def kill(self) -> None:
-        """All are halted first, so that none acts on the death of another."""
         doomed, janitors = self.living()
-        for end in (psutil.Process.suspend, psutil.Process.kill):
-            for process in doomed:
-                with contextlib.suppress(psutil.Error):
-                    end(process)
+        kill_together(doomed)
         if self.worker and not janitors:  # multiprocessing's is in the group
             with contextlib.suppress(OSError):
                 os.killpg(self.worker, signal.SIGKILL)
@@ -197,10 +201,6 @@ class ProcessTree:
         for process in self._processes:
             with contextlib.suppress(psutil.Error, OSError):
                 yield ask(process)
-
-
-def _is_janitor(process: psutil.Process) -> bool:
-    return is_janitor(process.cmdline())
 
 
 def _listens(process: psutil.Process) -> bool:

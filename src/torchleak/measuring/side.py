@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator, Mapping
 
 import psutil
 
+from torchleak.measuring.failures import failure_of, has_failed
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
-from torchleak.measuring.stepping import Stepping, failure_of, has_failed
+from torchleak.measuring.stepping import Stepping
 from torchleak.measuring.supervisor import Supervisor
-from torchleak.protocol.jobs import CHANGED_FILE, Reply, TimeImport
-from torchleak.protocol.messages import Message, Timed
-from torchleak.protocol.turns import TakeTurns, Turn
+from torchleak.protocol.jobs import CHANGED_FILE, Reply, TakeTurns, TimeImport
+from torchleak.protocol.messages import Message, Timed, Turn
 from torchleak.support.errors import Unavailable
 from torchleak.support.estimate import Unmeasured
 from torchleak.support.units import GIB, MIB

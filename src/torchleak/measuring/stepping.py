@@ -1,13 +1,11 @@
-"""Which steps a time or a peak is about, and why a job for one gave none."""
+"""Which steps a time or a peak is about."""
 
 import dataclasses
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from torchleak.measuring.failures import uncaught, why_it_failed
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
-from torchleak.measuring.supervisor import Supervisor
 from torchleak.support.estimate import Unmeasured
 from torchleak.trace.model import Limits
 from torchleak.trace.steps import Identity, StepKind
@@ -66,12 +64,3 @@ def _glance_at(measurer: Measurer, request: Request) -> Stepping | Unmeasured:
         max(1, sources.count(subject.step_kind.source)),
         tuple(record.details.get("device_notes", ())),
     )
-
-
-def has_failed(job: Supervisor) -> bool:
-    return bool(job.killed_for or uncaught(job) or (job.status and not job.is_stopping))
-
-
-def failure_of(job: Supervisor) -> Unmeasured:
-    lack = raised.lack if (raised := uncaught(job)) else None
-    return Unmeasured("unsupported" if lack else "error", why_it_failed(job), lack)

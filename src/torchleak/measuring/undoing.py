@@ -10,9 +10,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
-from torchleak.measuring.process_tree import processes_of
+from torchleak.measuring.process_tree import kill_together, processes_of
 from torchleak.support.errors import TorchleakError
 from torchleak.support.paths import PACKAGE_DIR, cache_dir
 from torchleak.undo import folder
@@ -95,10 +93,7 @@ def recover() -> Iterator[Outcome | NotUndone]:
 def _undo(journal: str, *, after_crash: bool) -> list[Outcome]:
     deadline = time.monotonic() + _SECONDS_TO_DIE
     while (strays := processes_of(journal)) and time.monotonic() < deadline:
-        for end in (psutil.Process.suspend, psutil.Process.kill):
-            for process in strays:
-                with contextlib.suppress(psutil.Error):
-                    end(process)
+        kill_together(strays)
         time.sleep(0.01)
     outcome = folder.undo(journal, after_crash=after_crash)
     if outcome and outcome.failures:

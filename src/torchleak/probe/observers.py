@@ -10,7 +10,7 @@ import resource
 import sys
 import time
 from dataclasses import dataclass
-from typing import Any, Callable, NoReturn, Protocol
+from typing import Any, Callable, NoReturn
 
 from torchleak.probe.census import take_census
 from torchleak.probe.channel import Channel
@@ -24,6 +24,7 @@ from torchleak.protocol.messages import (
     CensusTaken,
     Environment,
     Peaks,
+    Progress,
     Reading,
     Remarks,
     Segments,
@@ -33,17 +34,6 @@ from torchleak.trace.steps import Identity, LoopProgress
 from torchleak.verdict.thresholds import MIN_STEPS
 
 Release = Callable[[], object]
-
-
-class Observer(Protocol):
-    def tick(self, counter: StepCounter, release: Release | None = None) -> bool:
-        """Called before the first step and after each. False means: call `finish` now."""
-
-    def finish(self, stopped: Stopped) -> NoReturn:
-        """Called while the workload's objects are still alive. Nothing runs after it."""
-
-    def notice(self, error: BaseException) -> None:
-        """The workload has raised it, and its frames are still alive."""
 
 
 @dataclass(frozen=True)
@@ -57,17 +47,39 @@ class Setting:
     running: Callable[[], tuple[LoopProgress, ...]] = tuple
 
 
+class Observer:
+    """Is told of a workload's steps. This one measures nothing, and only shows that it runs."""
+
+    def __init__(self, setting: Setting) -> None:
+        self.channel, self.device = setting.channel, setting.device
+
+    def tick(self, counter: StepCounter, release: Release | None = None) -> bool:
+        """Called before the first step and after each. False means: call `finish` now."""
+        self.channel.send(Progress())
+        if release:
+            release()
+        return True
+
+    def finish(self, stopped: Stopped) -> NoReturn:
+        """Called while the workload's objects are still alive. Nothing runs after it."""
+        self.channel.close(stopped)
+
+    def notice(self, error: BaseException) -> None:
+        """The workload has raised it, and its frames are still alive."""
+
+
 def open_observer(setting: Setting) -> Observer:
-    observer: Observer = _named(setting.task.observer)(setting)
+    observer: Observer = load_by_name(setting.task.observer)(setting)
     return observer
 
 
 def prepare_for(task: Task) -> None:
     if task.at_import:
-        _named(task.at_import)(task)
+        load_by_name(task.at_import)(task)
 
 
-def _named(name: str) -> Any:
+def load_by_name(name: str) -> Any:
+    """`module:attribute` in the probe, imported only now: most such modules need torch."""
     module, _, attribute = name.partition(":")
     return getattr(importlib.import_module(f"torchleak.probe.{module}"), attribute)
 
@@ -103,14 +115,14 @@ def identify_process() -> Identity:
     )
 
 
-class Measurement:
+class Measurement(Observer):
     """Streams each reading, so that the controller can judge a run that it had to kill."""
 
     def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
         self._task: Measure = setting.task
-        self._channel, self._running = setting.channel, setting.running
-        self._host, self._device = setting.host, setting.device
-        meter = Meter(self._host, self._device, self._send_segments)
+        self._host, self._running = setting.host, setting.running
+        meter = Meter(self._host, self.device, self._send_segments)
         self._sampler = Sampler(meter, self._task.limits)
         self._most_stranded = -1
         self._remarks = Remarks(())
@@ -118,49 +130,47 @@ class Measurement:
         self._leftovers: tuple[str, ...] = ()
 
     def tick(self, counter: StepCounter, release: Release | None = None) -> bool:
-        if (
-            counter.step_kind.source == "run" and counter.step == 0
-        ):  # the first run's are still alive
-            self._leftovers = _named("explain.leftovers:notes_on_leftovers")(self._device)
+        if counter.step_kind.source == "run" and counter.step == 0:  # before it is released
+            self._leftovers = load_by_name("explain.leftovers:notes_on_leftovers")(self.device)
         values = self._sampler.sample(counter, release)
         if values is None:
-            return counter.step_kind.source == "loop" or not self._channel.is_stopping
+            return counter.step_kind.source == "loop" or not self.channel.is_stopping
         if counter.step <= MIN_STEPS and not self._has_peak:
             # Over a fixed count of steps, so that a leak's peak is comparable.
-            self._channel.send(
-                Peaks(self._host.peak(), self._device.peak(), self._device.free_bytes())
+            self.channel.send(
+                Peaks(self._host.peak(), self.device.peak(), self.device.free_bytes())
             )
             self._has_peak = counter.step == MIN_STEPS and counter.step_kind.source != "loop"
         self._send_news()
-        reply = self._channel.ask(
+        reply = self.channel.ask(
             Reading(
                 counter.step_kind, values, time.monotonic(), self._running(), identify_process()
             )
         )
         if reply.action == "census":
             with self._sampler.waiting.for_the_probe():
-                reply = self._channel.ask(CensusTaken(take_census(counter, reply.depth)))
+                reply = self.channel.ask(CensusTaken(take_census(counter, reply.depth)))
         self._host.measured_apart = reply.measured_apart
         return reply.action != "stop"
 
     def finish(self, stopped: Stopped) -> NoReturn:
         self._send_news()
-        self._channel.close(stopped)
+        self.channel.close(stopped)
 
     def notice(self, error: BaseException) -> None:
         self._send_news()
-        if self._device.caches:
+        if self.device.caches:
             self._send_segments(self._most_stranded)
 
     def _send_news(self) -> None:
-        notes = (*self._leftovers, *self._host.notes, *self._device.notes())
-        remarks = Remarks(notes, {**self._host.details, **self._device.details()})
+        notes = (*self._leftovers, *self._host.notes, *self.device.notes())
+        remarks = Remarks(notes, {**self._host.details, **self.device.details()})
         if remarks != self._remarks:
             self._remarks = remarks
-            self._channel.send(remarks)
+            self.channel.send(remarks)
 
     def _send_segments(self, stranded: int) -> None:
-        is_wanted = self._task.segments and self._device.torch_name == "cuda"
+        is_wanted = self._task.segments and self.device.torch_name == "cuda"
         if is_wanted and stranded >= self._most_stranded:
             self._most_stranded = stranded
-            self._channel.send(Segments(allocator_segments()))
+            self.channel.send(Segments(allocator_segments()))

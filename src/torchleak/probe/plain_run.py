@@ -10,10 +10,10 @@ from typing import NoReturn
 
 from torchleak.probe.heaps import open_heap
 from torchleak.probe.libc import LIBC
-from torchleak.probe.observers import Release, Setting
+from torchleak.probe.observers import Observer, Release, Setting
 from torchleak.probe.sampler import StepCounter, next_stride
-from torchleak.protocol.holes import Followed, FollowResident
-from torchleak.protocol.messages import Progress, Stopped
+from torchleak.protocol.jobs import FollowResident
+from torchleak.protocol.messages import Followed, Progress, Stopped
 from torchleak.support.units import MIB
 
 _COLUMNS = ("step", "rss", "heap", "free")
@@ -33,10 +33,11 @@ def _empty_thread_cache() -> None:
             LIBC["malloc"](size)
 
 
-class ResidentFollower:
+class ResidentFollower(Observer):
     def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
         self._task: FollowResident = setting.task
-        self._channel, self._heap = setting.channel, open_heap()
+        self._heap = open_heap()
         # Allocated once: whatever is kept between steps would itself make holes.
         self._table = {name: array("q", [0]) * _MOST_READINGS for name in _COLUMNS}
         self._statm = os.open("/proc/self/statm", os.O_RDONLY)
@@ -50,7 +51,7 @@ class ResidentFollower:
         step, task, now = counter.step, self._task, time.monotonic()
         if now >= self._next_sign_of_life:
             self._next_sign_of_life = now + 1
-            self._channel.send(Progress())
+            self.channel.send(Progress())
         if step < self._next_step and now < self._deadline:
             return True
         if step == 1:
@@ -75,7 +76,4 @@ class ResidentFollower:
 
     def finish(self, stopped: Stopped) -> NoReturn:
         table = {name: list(column[: self._count]) for name, column in self._table.items()}
-        self._channel.close(Followed(table))
-
-    def notice(self, error: BaseException) -> None:
-        pass
+        self.channel.close(Followed(table))

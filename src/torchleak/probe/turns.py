@@ -8,16 +8,14 @@ import os
 import resource
 import threading
 import time
-from typing import NoReturn
 
 from torchleak.probe.channel import Channel
 from torchleak.probe.devices import open_device
-from torchleak.probe.observers import Release, Setting, identify_process
+from torchleak.probe.observers import Observer, Release, Setting, identify_process
 from torchleak.probe.processes import has_children
 from torchleak.probe.sampler import StepCounter
-from torchleak.protocol.jobs import FOLDER_VARIABLE
-from torchleak.protocol.messages import Progress, Stopped
-from torchleak.protocol.turns import TakeTurns, Turn
+from torchleak.protocol.jobs import FOLDER_VARIABLE, TakeTurns
+from torchleak.protocol.messages import Progress, Turn
 
 
 class Stopwatch:
@@ -76,23 +74,23 @@ def _page_faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
-class TurnTaker:
+class TurnTaker(Observer):
     def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
         self._task: TakeTurns = setting.task
-        self._channel, self._device = setting.channel, setting.device
         self._watch: Stopwatch | None = None
         self._first_step = 0
         self._heap_warmer = _HeapWarmer()
 
     def tick(self, counter: StepCounter, release: Release | None = None) -> bool:
-        self._device.synchronize()
+        self.device.synchronize()
         watch, seconds = self._watch, None
         if watch and time.perf_counter() - watch.started >= self._task.turn_seconds:
             seconds = watch.read() / (counter.step - self._first_step)
         if release:
             release()
         if counter.step < self._task.warm_up:
-            self._channel.send(Progress())
+            self.channel.send(Progress())
             self._heap_warmer.count_from_here()
             return True
         if watch and seconds is None:
@@ -101,16 +99,10 @@ class TurnTaker:
             _pin_to(self._task.core)
         if self._task.keeps_heap:
             self._heap_warmer.prepare()
-        if self._channel.ask(Turn(seconds)).action == "stop":
+        if self.channel.ask(Turn(seconds)).action == "stop":
             return False
         self._first_step, self._watch = counter.step, Stopwatch(self._task.device)
         return True
-
-    def finish(self, stopped: Stopped) -> NoReturn:
-        self._channel.close(stopped)
-
-    def notice(self, error: BaseException) -> None:
-        pass
 
 
 def _pin_to(core: int | None) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from torchleak.protocol.jobs import Reply, Task
+from torchleak.protocol.jobs import Reply, SeriesTask, Task
 from torchleak.protocol.messages import Question
 from torchleak.trace.steps import Identity, StepKind
 
@@ -18,12 +18,10 @@ _AT_IMPORT = {
 
 
 @dataclass(frozen=True)
-class Inspect(Task):
+class Inspect(SeriesTask):
     """Run the program again, and inspect one series of steps in one process."""
 
     what: Inspection
-    step_kind: StepKind
-    process: Identity
     marks: tuple[int, ...]
     """The steps after which to look."""
     counter: str
@@ -34,9 +32,6 @@ class Inspect(Task):
     @property
     def at_import(self) -> str | None:
         return _AT_IMPORT.get(self.what)
-
-    def wants(self, step_kind: StepKind, process: Identity) -> bool:
-        return (step_kind, process) == (self.step_kind, self.process)
 
 
 @dataclass(frozen=True)

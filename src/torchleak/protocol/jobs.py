@@ -13,6 +13,8 @@ FOLDER_VARIABLE = "TORCHLEAK_PROBE"
 JOB_FILE, SOCKET_FILE, STOP_FILE, KEEPER_FILE = "job", "socket", "stop", "keeper"
 INTERRUPTED_FILE, FINISHED_FILE = "interrupted", "finished"
 """The program is left to end in its own way from when the first exists until the second does."""
+APART_FILE = "apart"
+"""Under `watch`: the processes with a verdict of their own, which are nobody's `children`."""
 UNSEEN_FILE = "unseen"
 """Made by a process whose calls the kernel does not report, such as a task of `srun`."""
 IMPORTERS_MARK = "/.//./."
@@ -89,6 +91,56 @@ class Measure(Task):
 @dataclass(frozen=True)
 class TimeImport(Task):
     exact_heap = False
+
+
+@dataclass(frozen=True)
+class Watch(Task):
+    """The program runs to its own end, and its processes ask nothing and wait for nothing."""
+
+    exact_heap = False
+
+
+@dataclass(frozen=True)
+class SeriesTask(Task):
+    """About the one kind of step, in the one process, that an earlier run has chosen."""
+
+    step_kind: StepKind | None
+    process: Identity
+
+    def wants(self, step_kind: StepKind, process: Identity) -> bool:
+        return (step_kind, process) == (self.step_kind, self.process)
+
+
+@dataclass(frozen=True)
+class FollowResident(SeriesTask):
+    """Follow resident memory, with the allocator as the user has it."""
+
+    step_kind: StepKind
+    steps: int
+    seconds: float
+    most_bytes: int
+    exact_heap = calibrates = False
+    observer = "plain_run:ResidentFollower"
+
+
+@dataclass(frozen=True)
+class TakeTurns(SeriesTask):
+    """Time the steps. With no `step_kind`, the whole run from the import of torch to the exit."""
+
+    warm_up: int
+    """Steps before the first turn."""
+    turn_seconds: float
+    """A turn ends with the first step that ends after this long."""
+    device: str
+    core: int | None
+    keeps_heap: bool
+    """malloc has been told never to give memory back."""
+    exact_heap = False
+    observer = "turns:TurnTaker"
+
+    @property
+    def at_import(self) -> str | None:
+        return None if self.step_kind else "turns:time_whole_run"
 
 
 @dataclass(frozen=True)

@@ -188,3 +188,23 @@ class Timed(Final):
 
     seconds: float
     peak_resident_bytes: int
+
+
+@dataclass(frozen=True)
+class Followed(Final):
+    samples: dict[str, list[int]]
+
+
+@dataclass(frozen=True)
+class Turn(Question):
+    """The answer begins the next turn."""
+
+    seconds: float | None
+    """For each step of the turn that has just ended, if one has."""
+
+
+@dataclass(frozen=True)
+class ProbeFailed(Message):
+    """The probe cannot do its work in this process. The program goes on."""
+
+    reason: str

@@ -1,9 +1,11 @@
 """Progress and warnings are log records. Whoever owns the terminal decides how to show them."""
 
+import functools
 import logging
 
 log = logging.getLogger("torchleak")
 log.setLevel(logging.INFO)
+warn_once = functools.cache(log.warning)
 
 
 class OnceLog(set[str]):

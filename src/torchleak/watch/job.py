@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from torchleak.measuring.recorder import Recorder
 from torchleak.measuring.request import Request
 from torchleak.measuring.results import identity, record_of
-from torchleak.protocol.messages import Environment, Message, Raised, Reading
-from torchleak.protocol.watching import ProbeFailed
+from torchleak.protocol.messages import Environment, Message, ProbeFailed, Raised, Reading
 from torchleak.records.model import Record
 from torchleak.trace.model import Ending, ProcessTrace, Room, Series, Trace
 from torchleak.verdict.judge import judge

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from torchleak.measuring.process_tree import host_room
 from torchleak.measuring.switchboard import Switchboard
-from torchleak.protocol.watching import APART_FILE
+from torchleak.protocol.jobs import APART_FILE
 from torchleak.support.files import write_atomically
 from torchleak.support.progress import log
 from torchleak.watch.job import JobState, WatchedJob

@@ -10,8 +10,7 @@ from torchleak import nullcuda
 from torchleak.environments.interpreter import Interpreter
 from torchleak.measuring.launch import workload_of
 from torchleak.measuring.request import Request
-from torchleak.protocol.jobs import FOLDER_VARIABLE, JOB_FILE, Guard, Job
-from torchleak.protocol.watching import Watch
+from torchleak.protocol.jobs import FOLDER_VARIABLE, JOB_FILE, Guard, Job, Watch
 from torchleak.protocol.wire import encode
 from torchleak.support.paths import PACKAGE_DIR
 from torchleak.support.progress import log

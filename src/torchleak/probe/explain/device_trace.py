@@ -9,14 +9,14 @@ import torch
 
 from torchleak.probe.explain.graph import ObjectGraph
 from torchleak.probe.explain.host_trace import keep_backward_on_this_thread
-from torchleak.probe.explain.inspector import IdleObserver, MarkedInspector, python_frames
+from torchleak.probe.explain.inspector import MarkedInspector, python_frames
 from torchleak.probe.explain.naming import chain_to
 from torchleak.probe.explain.roots import find_roots
 from torchleak.probe.failure import is_out_of_memory
 from torchleak.probe.internals import record_memory_history, when_cuda_starts
 from torchleak.probe.meter import collect
 from torchleak.probe.objects import inspecting, is_tensor, storages, tensor_kind
-from torchleak.probe.observers import Release, Setting
+from torchleak.probe.observers import Observer, Release, Setting
 from torchleak.probe.sampler import StepCounter
 from torchleak.protocol.findings import AllocationTrace, Frame, LiveStack, Pins, Tensors
 from torchleak.protocol.messages import Failed, Stopped
@@ -42,7 +42,7 @@ class DeviceTracer(MarkedInspector):
         return AllocationTrace(self.marks, stacks)
 
 
-class PinInspector(IdleObserver):
+class PinInspector(Observer):
     """Finds the tensors that keep part-used segments from going back to the driver."""
 
     def __init__(self, setting: Setting) -> None:

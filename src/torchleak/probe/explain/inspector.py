@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import gc
-import importlib
 import time
 from typing import NoReturn
 
 from torchleak.probe.meter import collect
-from torchleak.probe.observers import Observer, Release, Setting
+from torchleak.probe.observers import Observer, Release, Setting, load_by_name
 from torchleak.probe.origin import origin_of
 from torchleak.probe.program import functions, imports, skipped_like_importlib_bootstrap
 from torchleak.probe.sampler import StepCounter
@@ -32,9 +31,8 @@ _INSPECTORS = {
 def open_inspector(setting: Setting) -> Observer:
     """A shell script may run several programs that look alike. Only one of them is inspected."""
     if setting.channel.ask(MayInspect()).action == "stop":
-        return IdleObserver(setting)
-    module, name = _INSPECTORS[setting.task.what].split(":")
-    inspector: Observer = getattr(importlib.import_module(f".{module}", __package__), name)(setting)
+        return Observer(setting)
+    inspector: Observer = load_by_name(f"explain.{_INSPECTORS[setting.task.what]}")(setting)
     return inspector
 
 
@@ -56,26 +54,7 @@ def python_frames(innermost_first: list[tuple[str, str, int]]) -> tuple[Frame, .
     )[::-1]
 
 
-class IdleObserver:
-    """Measures nothing, and tells the controller that the program still runs."""
-
-    def __init__(self, setting: Setting) -> None:
-        self.channel, self.device = setting.channel, setting.device
-
-    def tick(self, counter: StepCounter, release: Release | None = None) -> bool:
-        self.channel.send(Progress())
-        if release:
-            release()
-        return True
-
-    def finish(self, stopped: Stopped) -> NoReturn:
-        self.channel.close(stopped)
-
-    def notice(self, error: BaseException) -> None:
-        pass
-
-
-class MarkedInspector(IdleObserver):
+class MarkedInspector(Observer):
     """Calls `mark` after each planned step, or sooner where the time budget runs out."""
 
     def __init__(self, setting: Setting) -> None:

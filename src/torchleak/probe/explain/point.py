@@ -14,10 +14,9 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from torchleak.probe.channel import Channel
-from torchleak.probe.explain.inspector import IdleObserver
 from torchleak.probe.explain.stock import InventoryTaker
 from torchleak.probe.leaving import tidy_up
-from torchleak.probe.observers import Release, Setting
+from torchleak.probe.observers import Observer, Release, Setting
 from torchleak.probe.origin import origin_of
 from torchleak.probe.program import compiler
 from torchleak.probe.program.events import trace_frame
@@ -36,7 +35,7 @@ def wait_for_point(task: LookAt) -> None:
         _waiting.append(_PointTracer(task, Channel(os.environ[FOLDER_VARIABLE])))
 
 
-class PointObserver(IdleObserver):
+class PointObserver(Observer):
     """Ends a scenario after a few steps, since it has no end of its own."""
 
     def __init__(self, setting: Setting) -> None:

@@ -15,7 +15,7 @@ from torchleak.probe import nullcuda
 from torchleak.probe.channel import Channel
 from torchleak.probe.gpu_use import gpu_use
 from torchleak.probe.host import peak_resident
-from torchleak.probe.observers import Release, Setting, identify_process
+from torchleak.probe.observers import Observer, Release, Setting, identify_process
 from torchleak.probe.origin import local_modules
 from torchleak.probe.peak.categories import BlockSorter, step_around
 from torchleak.probe.peak.cuda_ledger import CudaLedger
@@ -168,10 +168,10 @@ def _open_ledger(task: FindPeak) -> Ledger:
     return CpuLedger() if TORCH >= (2, 2) else HighWaterLedger("cpu")
 
 
-class PeakObserver:
+class PeakObserver(Observer):
     def __init__(self, setting: Setting) -> None:
-        self._channel, self._setting = setting.channel, setting
-        self._asked_at, self._is_reported = 0.0, False
+        super().__init__(setting)
+        self._setting, self._asked_at, self._is_reported = setting, 0.0, False
         files = () if setting.task.only_total else local_modules()
         sources = ("".join(linecache.getlines(file)) for file in files)
         self._mentions_validation = any(map(_VALIDATION.search, sources))
@@ -187,7 +187,7 @@ class PeakObserver:
                 return True
             if not ledger.now():  # it has yet to touch the device
                 self._asked_at = now
-                self._channel.send(Progress())
+                self.channel.send(Progress())
                 return True
         _recorder.step_ended(counter)
         if release:
@@ -201,10 +201,10 @@ class PeakObserver:
             has_optimizer=bool(_recorder.phases.optimizers),
             mentions_validation=self._mentions_validation,
         )
-        reply = self._channel.ask(question)
+        reply = self.channel.ask(question)
         if reply.action == "census":
             self._send_profile()
-            reply = self._channel.ask(question)
+            reply = self.channel.ask(question)
         self._asked_at = time.monotonic()
         self._is_reported = reply.action == "stop"
         return not self._is_reported
@@ -212,10 +212,10 @@ class PeakObserver:
     def finish(self, stopped: Stopped) -> NoReturn:
         if not self._is_reported:
             self._send_profile()
-        self._channel.close(stopped)
+        self.channel.close(stopped)
 
     def notice(self, error: BaseException) -> None:
         self._send_profile()
 
     def _send_profile(self) -> None:
-        self._channel.send(_recorder.profile())
+        self.channel.send(_recorder.profile())

@@ -31,9 +31,8 @@ from torchleak.probe.program.loops import Loops
 from torchleak.probe.program.script import Script
 from torchleak.probe.sampler import StepCounter
 from torchleak.probe.watch.attachment import WatchAttachment
-from torchleak.protocol.jobs import Job, Program
+from torchleak.protocol.jobs import Job, Program, Watch
 from torchleak.protocol.messages import Failed, Progress, ScriptEnded, Stopped
-from torchleak.protocol.watching import Watch
 from torchleak.trace.steps import TRAINING, Identity, StepKind
 
 

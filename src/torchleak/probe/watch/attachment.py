@@ -20,8 +20,7 @@ from torchleak.probe.watch.loops import LightLoops
 from torchleak.probe.watch.model_hook import ModelHook
 from torchleak.probe.watch.pacing import Pacing
 from torchleak.protocol.jobs import SOCKET_FILE, Job
-from torchleak.protocol.messages import Hello, Message, Reading, Remarks
-from torchleak.protocol.watching import ProbeFailed
+from torchleak.protocol.messages import Hello, Message, ProbeFailed, Reading, Remarks
 from torchleak.protocol.wire import encode
 
 _NO_SOURCE = "nothing"

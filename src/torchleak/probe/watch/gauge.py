@@ -11,7 +11,7 @@ from torchleak.probe.devices import Device, open_device
 from torchleak.probe.gpu_use import gpu_use
 from torchleak.probe.host import Host, open_host
 from torchleak.probe.processes import has_children
-from torchleak.protocol.watching import APART_FILE
+from torchleak.protocol.jobs import APART_FILE
 
 # Python's small objects lie in pools that malloc does not count. This is a float's share.
 _BYTES_PER_POOLED_OBJECT = 32

@@ -10,8 +10,7 @@ from torchleak.probe.program.loops import Loops
 from torchleak.probe.program.sites import Layout, Site
 from torchleak.probe.program.steps import Steps
 from torchleak.probe.sampler import StepCounter
-from torchleak.protocol.messages import Message
-from torchleak.protocol.watching import ProbeFailed
+from torchleak.protocol.messages import Message, ProbeFailed
 from torchleak.verdict.thresholds import MIN_STEPS
 
 # An iteration costs a few microseconds to count.
