@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from torchleak.cli.console import notify, say
 from torchleak.measuring.archive import Archive
-from torchleak.measuring.availability import why_absent
+from torchleak.measuring.devices import why_absent
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
 from torchleak.records.model import Record

@@ -82,7 +82,7 @@ def test_each_measurement_has_a_process_of_its_own(measure):
 
 
 def test_only_torch_is_imported_before_the_fork_on_a_gpu(measure, tmp_path, monkeypatch):
-    monkeypatch.setattr("torchleak.measuring.availability.why_absent", lambda *_: None)
+    monkeypatch.setattr("torchleak.measuring.devices.why_absent", lambda *_: None)
     (tmp_path / "site-packages" / "touches_cuda.py").write_text(
         "import os; print(os.getpid() == os.getsid(0))"
     )

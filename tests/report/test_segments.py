@@ -1,5 +1,5 @@
 from torchleak.probe.segments import MAX_BLOCKS, MAX_SEGMENTS, summarise_segments
-from torchleak.report.segments import segments_figure
+from torchleak.report.picture import segments_figure
 from torchleak.support.units import MIB
 
 

@@ -15,7 +15,7 @@ from torchleak.asv_plugin.export import ENVIRONMENT
 from torchleak.asv_plugin.history import release_of
 from torchleak.environments.cache import use_environment
 from torchleak.environments.interpreter import Interpreter
-from torchleak.measuring.availability import why_absent
+from torchleak.measuring.devices import why_absent
 from torchleak.measuring.measurer import Torch
 from torchleak.support.errors import Unavailable
 

@@ -7,7 +7,7 @@ from torchleak.bisection.axis import Axis, PreparedRelease, SharedSetup, within_
 from torchleak.environments.cache import common_setup, installed_versions, use_environment
 from torchleak.environments.prefetching import Prefetcher
 from torchleak.environments.versions import released_versions
-from torchleak.measuring.availability import why_unsupported
+from torchleak.measuring.devices import why_unsupported
 from torchleak.measuring.request import Request
 from torchleak.releases.table import available_versions, version_key, wheel_pythons
 from torchleak.support.errors import Unavailable

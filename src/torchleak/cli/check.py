@@ -5,7 +5,7 @@ import dataclasses
 from pathlib import Path
 
 from torchleak.cli.console import notify, show
-from torchleak.cli.folders import choose_file
+from torchleak.cli.folders import add_file_option, choose_file
 from torchleak.cli.options import (
     add_request_options,
     add_torch_options,
@@ -34,15 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_request_options(parser)
     add_torch_options(parser)
     add_trace_option(parser)
-    parser.add_argument(
-        "--plot",
-        nargs="?",
-        const=True,
-        type=Path,
-        metavar="FILE",
-        help="draw the growth curve or, on a CUDA device where nothing grows, the allocator's "
-        f"segments (default: {_PLOT})",
-    )
+    what = "draw the growth curve or, on CUDA where nothing grows, the allocator's segments"
+    add_file_option(parser, "--plot", what, _PLOT)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -1,28 +1,26 @@
 """`torchleak explain`: the verdict of `check`, then the line and the holder behind it."""
 
 import argparse
-from pathlib import Path
 
 import msgspec
 
 from torchleak.cli.console import notify, show
-from torchleak.cli.folders import choose_file
+from torchleak.cli.folders import add_file_option, choose_file
 from torchleak.cli.options import add_request_options, add_torch_options, read_request, read_torch
 from torchleak.cli.verdicts import (
     mask_for,
     open_archive,
     print_answer,
+    save_output,
     show_workload_output,
+    write_page,
 )
 from torchleak.explain.investigation import explain
 from torchleak.explain.point import NotReached, look_at, read_point
 from torchleak.measuring.measurer import Measurer
-from torchleak.measuring.output import Output
 from torchleak.report.explanation import explanation_json, explanation_lines, inventory_lines
 from torchleak.report.finding import record_lines
 from torchleak.support.errors import UsageError
-from torchleak.support.files import write_atomically
-from torchleak.targets.target import Target
 from torchleak.trace.outcomes import exit_code
 
 _PAGE = "torchleak-explain.html"
@@ -37,14 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="in place of a verdict, show what is alive and who holds it just before that line "
         "first runs, or at the end",
     )
-    parser.add_argument(
-        "--html",
-        nargs="?",
-        const=True,
-        type=Path,
-        metavar="FILE",
-        help=f"also write one offline page with curves and a flame graph (default: {_PAGE})",
-    )
+    what = "also write one offline page with curves and a flame graph"
+    add_file_option(parser, "--html", what, _PAGE)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -69,9 +61,7 @@ def run(options: argparse.Namespace) -> int:
     if page:
         from torchleak.report.explanation_html import render_page
 
-        text = render_page(result, explanation, mask_for(request.target))
-        write_atomically(page.resolve(), text.encode(errors="backslashreplace"))
-        notify(f"Page: {page}")
+        write_page(page, render_page(result, explanation, mask_for(request.target)))
     return exit_code(result.record.verdict)
 
 
@@ -84,16 +74,11 @@ def _run_at(options: argparse.Namespace) -> int:
         try:
             inventory, output = look_at(point, request, measurer)
         except NotReached as error:
-            _save(error.output, request.target)
+            save_output(error.output, request.target)
             raise
-    _save(output, request.target)
+    save_output(output, request.target)
     if options.json:
         print_answer(msgspec.to_builtins(inventory), request)
     else:
         show(inventory_lines(inventory))
     return 0
-
-
-def _save(output: Output, target: Target) -> None:
-    if log := output.save(mask_for(target)):
-        notify(f"The workload's output is in {log}")

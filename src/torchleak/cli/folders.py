@@ -26,6 +26,12 @@ def add_site_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_file_option(parser: argparse.ArgumentParser, option: str, what: str, default: str) -> None:
+    """Its FILE may be left out, and `choose_file` then takes the default."""
+    text = f"{what} (default: {default})"
+    parser.add_argument(option, nargs="?", const=True, type=Path, metavar="FILE", help=text)
+
+
 def folder(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("name a folder")

@@ -36,16 +36,14 @@ def add_request_options(parser: argparse.ArgumentParser) -> None:
         help="a scenario's name, or a file whose arguments follow --; without it, what follows -- "
         "is a command",
     )
-    add_device_option(parser)
+    add_program_options(parser)
     add("--variant", help="default: the scenario's first")
     add("--size", choices=SIZES, help="default: the scenario's own for the device")
-    add_capacity_option(parser)
     add(
         "--loop",
         metavar="[FILE:]LINE",
         help="the loop whose iteration is a step; 0 repeats the whole script",
     )
-    add_step_option(parser)
     add("--drive", metavar="COMMAND", help="a shell command that sends a server its requests")
     add(
         "--with",
@@ -102,26 +100,17 @@ def add_request_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_device_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+def add_program_options(parser: argparse.ArgumentParser) -> None:
+    """Those that `watch` has too."""
+    add = parser.add_argument
+    add(
         "--device",
         choices=("auto", *DEVICES),
         default="auto",
         help="default: auto, which is whichever the program uses, and cpu for a scenario",
     )
-
-
-def add_capacity_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--capacity",
-        type=memory_size,
-        metavar="SIZE",
-        help="of the nullcuda device (default: 16GiB)",
-    )
-
-
-def add_step_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    add("--capacity", type=memory_size, metavar="SIZE", help="of nullcuda (default: 16GiB)")
+    add(
         "--step",
         metavar="SOURCE",
         help=f"what ends a step: {', '.join(HOOKS)} or MODULE:FUNCTION (default: found as it runs)",

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from torchleak.cli.console import notify, show
-from torchleak.cli.folders import choose_file
+from torchleak.cli.folders import add_file_option, choose_file
 from torchleak.cli.options import (
     add_request_options,
     add_torch_options,
@@ -14,12 +14,12 @@ from torchleak.cli.options import (
     read_request,
     read_torch,
 )
-from torchleak.cli.verdicts import mask_for, print_answer
+from torchleak.cli.verdicts import mask_for, print_answer, save_output, write_page
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.peak_supervisor import BUDGETS_OF_PATIENCE
 from torchleak.measuring.request import Request
 from torchleak.nullcuda.launch import GENERATIONS, generation_variables
-from torchleak.peak.largest import PLACEHOLDER, LargestSearch, check_searchable, find_largest
+from torchleak.peak.largest import PLACEHOLDER, check_searchable, find_largest
 from torchleak.peak.measure import capacity_on, find_peak
 from torchleak.peak.model import Peak
 from torchleak.report.peak import peak_lines
@@ -62,12 +62,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "(default: a 32nd of the capacity, at most 512MiB)",
     )
     add("--gpu", choices=GENERATIONS, help="the generation that nullcuda is (default: ampere)")
-    for option, what, default in (
-        ("--html", "one offline page with memory over a step", _PAGE),
-        ("--snapshot", "the file that PyTorch's memory viewer opens", _SNAPSHOT),
-    ):
-        help_text = f"also write {what} (default: {default})"
-        add(option, nargs="?", const=True, type=Path, metavar="FILE", help=help_text)
+    add_file_option(parser, "--html", "also write one offline page with memory over a step", _PAGE)
+    add_file_option(parser, "--snapshot", "write a file for PyTorch's memory viewer", _SNAPSHOT)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -89,16 +85,15 @@ def run(options: argparse.Namespace) -> int:
         peak = (
             search.peak if search else find_peak(request, room, measurer, snapshot=bool(snapshot))
         )
-    if peak.is_error and peak.traceback:
-        notify(f"The workload raised:\n{peak.traceback.rstrip()}")
-    if log := peak.output.save(mask_for(request.target)):
-        notify(f"The workload's output is in {log}")
+    save_output(peak.output, request.target, peak.traceback if peak.is_error else "")
     if options.json:
         print_answer(peak_json(peak, search), request)
     else:
         show(peak_lines(peak, search))
     if page:
-        _write_page(page, peak, search)
+        from torchleak.report.peak_html import render_page
+
+        write_page(page, render_page(peak, search, mask_for(peak.request.target)))
     if snapshot:
         _write_snapshot(snapshot, peak)
     return TorchleakError.exit_code if peak.is_error else int(peak.fits is False)
@@ -115,14 +110,6 @@ def _read_request(options: argparse.Namespace) -> Request:
         raise UsageError("--gpu chooses what nullcuda stands in for; add --device nullcuda")
     variables = {**target.environment, **generation_variables(options.gpu)}
     return dataclasses.replace(request, target=dataclasses.replace(target, environment=variables))
-
-
-def _write_page(path: Path, peak: Peak, search: LargestSearch | None) -> None:
-    from torchleak.report.peak_html import render_page
-
-    text = render_page(peak, search, mask_for(peak.request.target))
-    write_atomically(path.resolve(), text.encode(errors="backslashreplace"))
-    notify(f"Page: {path}")
 
 
 def _write_snapshot(path: Path, peak: Peak) -> None:

@@ -109,8 +109,14 @@ def run(options: argparse.Namespace) -> int:
     order = SweepOptions(
         scope, default_anchor(releases), options.timing_budget or budget, options.jobs
     )
-    execute = _on_slurm if options.executor == "slurm" else _locally
-    plans = execute(archive, shard_of(releases, *options.shard), order, options)
+    releases = shard_of(releases, *options.shard)
+    if options.executor == "slurm":
+        plans = _on_slurm(archive, releases, order, options)
+    else:
+        plans = plan_releases(archive, releases, scope)
+        notify(plan_summary(plans, archive.machine))
+        warn_of_unusual_conditions()
+        sweep(archive, plans, order, lambda step: notify(progress(step)))
     if plans and all(
         (plan.failure or plan.unfinished) and not (plan.reused or plan.measured) for plan in plans
     ):
@@ -128,16 +134,6 @@ def run(options: argparse.Namespace) -> int:
         _say_where(archive, plans, page, options)
     _fail_if_unfinished(plans)
     return 0
-
-
-def _locally(
-    archive: Archive, releases: list[str], order: SweepOptions, options: argparse.Namespace
-) -> list[Plan]:
-    plans = plan_releases(archive, releases, order.scope)
-    notify(plan_summary(plans, archive.machine))
-    warn_of_unusual_conditions()
-    sweep(archive, plans, order, lambda step: notify(progress(step)))
-    return plans
 
 
 def _on_slurm(

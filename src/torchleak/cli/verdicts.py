@@ -1,4 +1,4 @@
-"""What `check`, `explain` and `bisect` do with a result besides printing it."""
+"""What the commands that run a program do with a result besides printing it."""
 
 import argparse
 from collections.abc import Mapping
@@ -7,10 +7,12 @@ from typing import Any
 
 from torchleak.cli.console import mask_streams, notify, print_json
 from torchleak.measuring.archive import LenientArchive
+from torchleak.measuring.output import Output
 from torchleak.measuring.request import Request
 from torchleak.measuring.results import Result
 from torchleak.measuring.trace_file import is_trace
 from torchleak.support.errors import UsageError
+from torchleak.support.files import write_atomically
 from torchleak.support.masking import Mask
 from torchleak.support.secrets.files import related_files
 from torchleak.targets.target import Target
@@ -45,9 +47,18 @@ def trace_path(options: argparse.Namespace) -> Path | None:
 
 
 def show_workload_output(result: Result, target: Target) -> None:
-    """On stderr: the traceback of a failure, and where the workload's own output went."""
+    save_output(result.output, target, result.traceback if result.record.verdict == "error" else "")
+
+
+def save_output(output: Output, target: Target, traceback: str = "") -> None:
+    """Says on stderr what the workload raised, and where its own output went."""
     mask = mask_for(target)
-    if result.traceback and result.record.verdict == "error":
-        notify(f"The workload raised:\n{result.traceback.rstrip()}")
-    if log := result.output.save(mask):
+    if traceback:
+        notify(f"The workload raised:\n{traceback.rstrip()}")
+    if log := output.save(mask):
         notify(f"The workload's output is in {log}")
+
+
+def write_page(path: Path, html: str) -> None:
+    write_atomically(path.resolve(), html.encode(errors="backslashreplace"))
+    notify(f"Page: {path}")

@@ -12,9 +12,7 @@ import msgspec
 from torchleak.cli.console import JSON_SCHEMA, notify
 from torchleak.cli.folders import choose_file
 from torchleak.cli.options import (
-    add_capacity_option,
-    add_device_option,
-    add_step_option,
+    add_program_options,
     add_torch_options,
     add_trace_option,
     any_size,
@@ -23,7 +21,7 @@ from torchleak.cli.options import (
 )
 from torchleak.cli.undoing import tell_what_was_undone
 from torchleak.cli.verdicts import mask_for, trace_path
-from torchleak.measuring.availability import why_absent
+from torchleak.measuring.devices import why_absent
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
 from torchleak.measuring.trace_file import encode_trace
@@ -61,11 +59,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "(default: %(default)g)",
     )
     add("--tolerate", type=any_size, metavar="SIZE", help="growth per step that passes")
-    add_step_option(parser)
+    add_program_options(parser)
     add("--loop", metavar="[FILE:]LINE", help="the loop whose iteration is a step")
-    add_device_option(parser)
     add("--keep-writes", action="store_true", help="on nullcuda too, where they are undone")
-    add_capacity_option(parser)
     add_torch_options(parser)
     add_trace_option(parser)
     parser.set_defaults(target=None)

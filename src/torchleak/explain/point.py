@@ -8,7 +8,7 @@ from pathlib import Path
 from torchleak.explain.model import Inventory, LiveSite
 from torchleak.explain.rerun import InspectionSupervisor
 from torchleak.explain.sites import live_sites
-from torchleak.measuring.device_use import device_used, notes_on_device
+from torchleak.measuring.devices import device_used, notes_on_device
 from torchleak.measuring.failures import uncaught, why_it_failed
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.output import Output

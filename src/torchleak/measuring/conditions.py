@@ -13,8 +13,8 @@ from torchleak.support.masking import Mask
 from torchleak.targets.target import Target
 
 # They differ from one terminal, login or command to the next, and steer no program.
-_PASSING = ("_", "OLDPWD", "PWD", "SHLVL", "COLUMNS", "LINES", "DISPLAY", "WINDOWID", "STY", "TERM")
-_PASSING_FAMILIES = (
+_IGNORED = ("_", "OLDPWD", "PWD", "SHLVL", "COLUMNS", "LINES", "DISPLAY", "WINDOWID", "STY", "TERM")
+_IGNORED_PREFIXES = (
     "TERM_",
     "SSH_",
     "TMUX",
@@ -24,7 +24,7 @@ _PASSING_FAMILIES = (
     "TORCHLEAK_",
     "VSCODE_",
 )
-_NEVER_AGAIN = "unknown"
+_NOT_REUSABLE = "unknown"
 
 
 def conditions(target: Target, modules: Iterable[str]) -> str:
@@ -34,7 +34,7 @@ def conditions(target: Target, modules: Iterable[str]) -> str:
     variables = sorted(
         (name, value)
         for name, value in os.environ.items()
-        if name not in _PASSING and not name.startswith(_PASSING_FAMILIES)
+        if name not in _IGNORED and not name.startswith(_IGNORED_PREFIXES)
     )
     files = [(path, fingerprint(path)) for path in _inputs(target, modules)]
     system = platform.system(), platform.release(), platform.mac_ver()[0]
@@ -62,14 +62,14 @@ def describe_inputs(job: Supervisor, started: float) -> tuple[str, list[str]]:
     if target.catalogued:
         return conditions(target, []), []
     if job.reads is None or job.killed_for == "refusal":
-        return _NEVER_AGAIN, []
+        return _NOT_REUSABLE, []
     undone = set(job.request.undoing.undone)
     reads = set(job.reads) - {str(target.path)}  # whose workload hash stands for it
     if any(is_unsure(path, started, undone) for path in reads):
-        return _NEVER_AGAIN, []
+        return _NOT_REUSABLE, []
     mask = Mask([*target.requirements, *target.arguments], target.source)
     paths = shortened(reads, mask)
-    return (_NEVER_AGAIN, []) if paths is None else (conditions(target, paths), paths)
+    return (_NOT_REUSABLE, []) if paths is None else (conditions(target, paths), paths)
 
 
 def _inputs(target: Target, paths: Iterable[str]) -> Iterator[str]:

@@ -23,7 +23,7 @@ _SECONDS_FOR_JANITORS = 5.0
 _LEAST_ROOM_TO_SAVE = GIB
 
 
-class Writing:
+class WriteActivity:
     """When a program last changed a file, and when it last wrote more than a log does."""
 
     def __init__(self, tree: ProcessTree) -> None:
@@ -48,7 +48,7 @@ class Writing:
 
 class Interruption:
     def __init__(self, tree: ProcessTree, cap: int | None = None) -> None:
-        self._tree, self._writing = tree, Writing(tree)
+        self._tree, self._writing = tree, WriteActivity(tree)
         self._cap = cap and cap + max(cap, _LEAST_ROOM_TO_SAVE)
         self._began = time.monotonic()
         self._looked_at, self._killed_at = -math.inf, math.inf

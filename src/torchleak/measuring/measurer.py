@@ -11,8 +11,8 @@ from typing import Any
 
 from torchleak.environments.cache import use_environment, use_extras
 from torchleak.environments.interpreter import Interpreter
-from torchleak.measuring.availability import why_unsupported
 from torchleak.measuring.conditions import describe_inputs
+from torchleak.measuring.devices import why_unsupported
 from torchleak.measuring.failures import uncaught
 from torchleak.measuring.holes import add_plain_runs
 from torchleak.measuring.launch import launch_variables, workload_of

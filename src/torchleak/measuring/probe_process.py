@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from torchleak.measuring.interruption import Interruption
-from torchleak.measuring.supervisor import Supervisor, leave_word
+from torchleak.measuring.supervisor import Supervisor, create_flag_file
 from torchleak.measuring.switchboard import Switchboard
 from torchleak.probe.libc import IS_DARWIN
 from torchleak.protocol.jobs import (
@@ -220,19 +220,19 @@ class _Run:
     def interrupt(self) -> None:
         if self.switchboard:
             self.switchboard.hear_what_waits()
-        self._leave_word(INTERRUPTED_FILE)
+        self._create_flag_file(INTERRUPTED_FILE)
         self.interruption = Interruption(self.supervisor.tree, self.supervisor.request.cap)
         if self.supervisor.status is None:
             self.interruption.press_ctrl_c()
         self.hang_up(is_deaf=True)
 
     def give_up(self) -> None:
-        """The server may now kill what is left."""
-        self._leave_word(FINISHED_FILE)
+        """Tells the fork server that it may now kill what is left of the program."""
+        self._create_flag_file(FINISHED_FILE)
 
-    def _leave_word(self, name: str) -> None:
+    def _create_flag_file(self, name: str) -> None:
         if self.supervisor.folder:
-            leave_word(self.supervisor.folder, name)
+            create_flag_file(self.supervisor.folder, name)
 
     def hang_up(self, *, is_deaf: bool = False) -> None:
         if switchboard := self.switchboard:

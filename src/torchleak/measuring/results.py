@@ -6,7 +6,7 @@ from datetime import datetime, timezone
 from typing import Any
 
 from torchleak.answer.fields import answer, details
-from torchleak.measuring.device_use import device_used, notes_on_device
+from torchleak.measuring.devices import device_used, notes_on_device
 from torchleak.measuring.failures import uncaught, why_it_failed
 from torchleak.measuring.output import Output
 from torchleak.measuring.request import Request

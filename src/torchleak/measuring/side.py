@@ -39,7 +39,7 @@ _SETTLED_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 * MIB), "MALLOC_TRIM_THRESHO
 _NO_FRESH_PAGES = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 * GIB)}
 
 
-class Side:
+class TimedWorkload:
     def __init__(self, measurer: Measurer, request: Request, stepping: Stepping) -> None:
         self._measurer, self._request = measurer, request
         self._task = _task_for(request, stepping)

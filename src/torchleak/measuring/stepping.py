@@ -10,7 +10,7 @@ from torchleak.support.estimate import Unmeasured
 from torchleak.trace.model import Limits
 from torchleak.trace.steps import Identity, StepKind
 
-_GLANCE = Limits(budget=3.0, max_steps=32)
+_SHORT_CHECK = Limits(budget=3.0, max_steps=32)
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,13 @@ def find_stepping(measurer: Measurer, request: Request) -> Stepping | Unmeasured
         return Stepping(StepKind("scenario"), Identity(), request.limits.max_steps, request.device)
     known = _found.setdefault(measurer, {})
     if (key := request.key(None)) not in known:
-        known[key] = _glance_at(measurer, request)
+        known[key] = _find_by_short_check(measurer, request)
     return known[key]
 
 
-def _glance_at(measurer: Measurer, request: Request) -> Stepping | Unmeasured:
+def _find_by_short_check(measurer: Measurer, request: Request) -> Stepping | Unmeasured:
     result = measurer.verdict(
-        dataclasses.replace(request, limits=_GLANCE, timeout=request.step_timeout)
+        dataclasses.replace(request, limits=_SHORT_CHECK, timeout=request.step_timeout)
     )
     record, subject = result.record, result.subject
     if record.verdict == "unsupported":

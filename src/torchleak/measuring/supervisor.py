@@ -1,4 +1,4 @@
-"""Stands over one job: keeps what it says, holds it to its limits, and ends it between steps."""
+"""Supervises one job: keeps its messages, enforces its limits, and ends it between steps."""
 
 import contextlib
 import subprocess
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from torchleak.environments.processes import tethered
-from torchleak.measuring.interruption import Writing
+from torchleak.measuring.interruption import WriteActivity
 from torchleak.measuring.output import Output
 from torchleak.measuring.process_tree import ProcessTree
 from torchleak.measuring.request import Request
@@ -26,7 +26,7 @@ _IDLE_SECONDS_BEFORE_DRIVING = 3.0
 _DRIVE = 'exec >/dev/null 2>"$1"; eval "$2"'
 
 
-def leave_word(folder: Path, name: str) -> None:
+def create_flag_file(folder: Path, name: str) -> None:
     """Makes a file for the job's processes to find. A link needs no room on a full disk."""
     with contextlib.suppress(OSError):
         try:
@@ -58,7 +58,7 @@ class Supervisor:
         self.stepping: set[int] = set()
         self._held = contextlib.ExitStack()
         self._drive: subprocess.Popen[str] | None = None
-        self._writing: Writing | None = None
+        self._writing: WriteActivity | None = None
         self._cpu_seconds = 0.0
 
     def begin(self, server: int) -> None:
@@ -92,7 +92,7 @@ class Supervisor:
             self.is_stopping = True
             self._stopped_at = time.monotonic()
             if self.folder:
-                leave_word(self.folder, STOP_FILE)
+                create_flag_file(self.folder, STOP_FILE)
 
     def refuse(self, reason: str) -> None:
         if not self.refusal:
@@ -156,7 +156,7 @@ class Supervisor:
             self.drive_complaint = text.rpartition("\n")[2][:300]
 
     def _has_finished_writing(self, now: float) -> bool:
-        writing = self._writing = self._writing or Writing(self.tree)
+        writing = self._writing = self._writing or WriteActivity(self.tree)
         if not self.is_undone_whole:
             writing.look()
         if self.stepping & self.tree.pids():

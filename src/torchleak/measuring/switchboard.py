@@ -1,4 +1,4 @@
-"""The controller's end of the line to every process of a job."""
+"""The Unix socket on which the controller receives, and answers, a job's processes."""
 
 import contextlib
 import selectors

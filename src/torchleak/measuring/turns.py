@@ -7,7 +7,7 @@ from time import monotonic
 
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
-from torchleak.measuring.side import Side
+from torchleak.measuring.side import TimedWorkload
 from torchleak.measuring.stepping import Stepping, at_timing_size, find_stepping
 from torchleak.support.errors import Unavailable
 from torchleak.support.estimate import LEAST_CHANGE, STEADY, Estimate, Unmeasured, estimate_in_turns
@@ -29,7 +29,7 @@ def time_in_turns(sides: Sequence[tuple[Measurer, Request]]) -> list[Estimate | 
     failures = {n: found for n, found in enumerate(steppings) if isinstance(found, Unmeasured)}
     with ExitStack() as held:
         running = {
-            n: held.enter_context(closing(Side(*sides[n], found)))
+            n: held.enter_context(closing(TimedWorkload(*sides[n], found)))
             for n, found in enumerate(steppings)
             if isinstance(found, Stepping)
         }

@@ -4,7 +4,7 @@ import dataclasses
 
 from torchleak import nullcuda
 from torchleak.environments.gpu_driver import may_have_cuda
-from torchleak.measuring.device_use import device_used, notes_on_device
+from torchleak.measuring.devices import device_used, notes_on_device
 from torchleak.measuring.failures import uncaught, why_it_failed
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.peak_supervisor import PeakSupervisor

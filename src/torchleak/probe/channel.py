@@ -1,4 +1,4 @@
-"""One process's line to the controller."""
+"""One process's connection to the controller's socket."""
 
 from __future__ import annotations
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, cast
 
+from torchleak.probe.gpu_use import gpu_use
 from torchleak.support.units import MIB
 
 
@@ -82,8 +83,7 @@ def open_device(name: str, *, tried: bool = False, for_program: bool = False) ->
 
     CUDA is never started `for_program`: that may have yet to choose its GPU, or to fork.
     """
-    from torchleak.probe.auto_device import AutoDevice  # which build on this module
-    from torchleak.probe.cuda import Cuda, NullCuda
+    from torchleak.probe.cuda import Cuda, NullCuda  # which build on this module
     from torchleak.probe.mps import Mps
 
     if name == "auto":
@@ -102,3 +102,41 @@ def try_tensor(device: str) -> Any:
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
         raise DeviceAbsent(f"{device} is reported but fails on first use: {cause}") from None
+
+
+class AutoDevice:
+    """A Device that is the CPU until the program uses a GPU. It changes only between readings."""
+
+    def __init__(self) -> None:
+        self._device = Device()
+        self._mapped_on_host: int | None = None
+        self._shift: int | None = None
+        self.follow_program()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._device, name)
+
+    def can_be_read(self) -> bool:
+        self.follow_program()
+        return self._device.can_be_read()
+
+    def synchronize(self) -> None:
+        self.follow_program()
+        self._device.synchronize()
+
+    def correct(self, host: dict[str, int]) -> None:
+        """CUDA counts `mapped` in another way, and the change must not read as a fall."""
+        self._device.correct(host)
+        if "mapped" not in host:
+            return
+        if not self._device.caches:
+            self._mapped_on_host = host["mapped"]
+        elif self._mapped_on_host is not None:
+            if self._shift is None:
+                self._shift = self._mapped_on_host - host["mapped"]
+            host["mapped"] += self._shift
+
+    def follow_program(self) -> None:
+        name = None if self._device.caches else gpu_use.find()
+        if name:
+            self._device = open_device(name, tried=True)

@@ -1,4 +1,7 @@
-"""Sorts what a workload raised: something ran out, something is absent, or a plain error."""
+"""Sorts what a workload raised: something ran out, something is absent, or a plain error.
+
+It also keeps the program's exceptions apart from the probe's.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import dis
 import errno
 import os
 import re
+import signal
 import traceback
 from types import TracebackType
 from typing import Iterator
@@ -166,3 +170,23 @@ def _absent_device(
 def _shorten(text: str) -> str:
     line = " ".join(text[: 4 * _MESSAGE_CHARACTERS].split())
     return line if len(line) <= _MESSAGE_CHARACTERS else line[:_MESSAGE_CHARACTERS] + "..."
+
+
+def is_the_programs(error: BaseException) -> bool:
+    """Its signal handler raised it, while the probe happened to be running."""
+    handlers = {getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()}
+    codes = (entry.tb_frame.f_code for entry in _entries(error.__traceback__))
+    return any(code in handlers or origin_of(code.co_filename) == "user" for code in codes)
+
+
+def remove_probe_frames(error: BaseException) -> None:
+    """So that a traceback reads as it would have unwatched."""
+    errors = [error]
+    for each in errors:
+        trace = None
+        for entry in reversed(list(_entries(each.__traceback__))):
+            if origin_of(entry.tb_frame.f_code.co_filename) != "probe":
+                trace = TracebackType(trace, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+        each.__traceback__ = trace
+        causes = filter(None, (each.__cause__, each.__context__))
+        errors += [cause for cause in causes if not any(cause is known for known in errors)]

@@ -1,4 +1,4 @@
-"""What Ctrl-C would do for the disk, done for a scenario that is about to be killed."""
+"""Flushes a scenario's files and removes its temporary folders, before it is killed."""
 
 from __future__ import annotations
 

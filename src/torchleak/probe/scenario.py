@@ -1,4 +1,4 @@
-"""Runs a scenario: for an observer, which is told of every step."""
+"""Runs a scenario, and tells an observer of every step."""
 
 from __future__ import annotations
 

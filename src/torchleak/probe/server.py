@@ -152,7 +152,7 @@ def _work(folder: str, keeper: Keeper | None = None, *, is_fork: bool) -> NoRetu
             os.environ.update(job.guard.variables)
             keeper.enter()
         if isinstance(job.workload, Program):
-            _become(job.workload, folder)
+            _exec_program(job.workload, folder)
         if not is_fork:
             sys.path.extend(job.package_dirs)
         elif IS_DARWIN:
@@ -169,12 +169,14 @@ def _work(folder: str, keeper: Keeper | None = None, *, is_fork: bool) -> NoRetu
     os._exit(70)
 
 
-def _become(program: Program, folder: str) -> NoReturn:
+def _exec_program(program: Program, folder: str) -> NoReturn:
     command = program.command
     search_path = filter(None, (_STARTUP_FOLDER, os.environ.get("PYTHONPATH")))
     os.environ.update({FOLDER_VARIABLE: folder, "PYTHONPATH": os.pathsep.join(search_path)})
     if program.path and "torch" in sys.modules:
-        importlib.import_module("torchleak.probe.program.forked").run_script(command[1:], folder)
+        from torchleak.probe.program.trial_attachment import run_script
+
+        run_script(command[1:], folder)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:

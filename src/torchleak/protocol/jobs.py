@@ -145,7 +145,7 @@ class TakeTurns(SeriesTask):
 
 @dataclass(frozen=True)
 class Guard:
-    """What stands between a user's program and the world."""
+    """How a user's program is kept from changing files or sending made-up values."""
 
     journal: str
     undoes: bool = True

@@ -8,6 +8,7 @@ from torchleak.history.observation import Metric, Observation, ObservedFault
 from torchleak.releases.table import release_date
 from torchleak.report import wording
 from torchleak.report.costs import format_seconds
+from torchleak.report.finding import run_name
 from torchleak.report.wording import stretch
 from torchleak.support.units import format_bytes
 
@@ -27,9 +28,8 @@ def date_of(answer: BisectionAnswer, release: str) -> str | None:
 def subject(answer: BisectionAnswer) -> str:
     """Holds the target's name, so this one is the user's text."""
     request = answer.request
-    variant = f" [{request.variant}]" if request.variant else ""
     torch = f" with torch {answer.axis.held_torch}" if answer.axis.held_torch else ""
-    return f"{request.target.name}{variant} on {request.device}{torch}"
+    return run_name(request.target.name, request.variant, request.device) + torch
 
 
 def pin_command(answer: BisectionAnswer) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 from torchleak.history.change import Change
 from torchleak.history.observation import Observation
 from torchleak.records.model import Entry
+from torchleak.report.finding import run_name
 from torchleak.support.estimate import Estimate
 from torchleak.support.units import format_bytes
 
@@ -18,8 +19,7 @@ def format_seconds(seconds: float) -> str:
 
 
 def entry_name(entry: Entry) -> str:
-    variant = f" [{entry.variant}]" if entry.variant else ""
-    return f"{entry.scenario}{variant} on {entry.device}"
+    return run_name(entry.scenario, entry.variant, entry.device)
 
 
 def time_text(time: Estimate) -> str:

@@ -36,10 +36,13 @@ def as_json(record: Record) -> dict[str, Any]:
     return {**scenario, "packages": {}, "faults": [], "allowances": [], **details, **shown}
 
 
+def run_name(scenario: str, variant: str | None, device: str, torch: str | None = None) -> str:
+    name = f"{scenario} [{variant}]" if variant else scenario
+    return f"{name} on {device}" + (f", torch {torch}" if torch else "")
+
+
 def heading(record: Record) -> str:
-    variant = f" [{record.variant}]" if record.variant else ""
-    torch = f", torch {record.torch}" if record.torch else ""
-    return f"{record.scenario}{variant} on {record.device}{torch}"
+    return run_name(record.scenario, record.variant, record.device, record.torch)
 
 
 def figure(record: Record) -> str:

@@ -10,6 +10,7 @@ from torchleak.peak.largest import PLACEHOLDER, LargestSearch
 from torchleak.peak.model import Peak, add_up, categories, highest_in_step
 from torchleak.protocol.findings import Frame
 from torchleak.protocol.peak import BlockGroup, Doubt, Moment, Phase, Profile
+from torchleak.report.finding import run_name
 from torchleak.report.lines import Lines, line
 from torchleak.support.units import format_bytes
 
@@ -56,9 +57,7 @@ class SizeRow:
 
 def heading(peak: Peak) -> str:
     request = peak.request
-    variant = f" [{request.variant}]" if request.variant else ""
-    torch = f", torch {peak.torch}" if peak.torch else ""
-    return f"{request.target.name}{variant} on {request.device}{torch}"
+    return run_name(request.target.name, request.variant, request.device, peak.torch)
 
 
 def place(site: Frame | None) -> str:

@@ -4,8 +4,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torchleak.history.claims import Claim
-from torchleak.history.machine import Machine
+from torchleak.history.machine import Claim, Machine
 from torchleak.history.observation import Observation
 from torchleak.history.series import ReleaseSeries
 from torchleak.nullcuda import DEFAULT_CAPACITY

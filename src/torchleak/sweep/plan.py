@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from torchleak.history.entries import Place, comparable
 from torchleak.measuring.archive import Archive
-from torchleak.measuring.availability import why_absent
 from torchleak.measuring.conditions import is_of_this_system
+from torchleak.measuring.devices import why_absent
 from torchleak.measuring.request import Request
 from torchleak.measuring.results import unsupported
 from torchleak.records.machine import operating_system

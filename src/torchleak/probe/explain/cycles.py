@@ -11,10 +11,7 @@ from torchleak.probe.explain.inspector import MarkedInspector
 from torchleak.probe.explain.naming import chain_to, expression, type_name
 from torchleak.probe.explain.roots import Root, Roots
 from torchleak.probe.explain.tallies import ObjectCounts, describe_tensors, rising_tensors
-from torchleak.probe.objects import (
-    inspecting,
-    references,
-)
+from torchleak.probe.objects import inspecting, references
 from torchleak.probe.observers import Setting
 from torchleak.protocol.findings import Cycle, Cycles
 

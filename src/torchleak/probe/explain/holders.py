@@ -20,13 +20,7 @@ from torchleak.probe.explain.tallies import (
     rising_counts,
     rising_tensors,
 )
-from torchleak.probe.objects import (
-    TensorKind,
-    inspecting,
-    is_tensor,
-    live_tensors,
-    tensor_kind,
-)
+from torchleak.probe.objects import TensorKind, inspecting, is_tensor, live_tensors, tensor_kind
 from torchleak.probe.observers import Release, Setting
 from torchleak.probe.sampler import StepCounter
 from torchleak.protocol.findings import Survey, Tensors, WeighedSurvey

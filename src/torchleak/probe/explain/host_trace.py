@@ -14,9 +14,7 @@ import torch
 
 from torchleak.probe.channel import Channel
 from torchleak.probe.explain.inspector import MarkedInspector, is_probes_own, python_frames
-from torchleak.probe.objects import (
-    malloc_bytes,
-)
+from torchleak.probe.objects import malloc_bytes
 from torchleak.probe.observers import Setting
 from torchleak.probe.origin import register_libraries
 from torchleak.protocol.findings import AllocationTrace, Frame, LiveStack

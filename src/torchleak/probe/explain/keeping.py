@@ -12,11 +12,7 @@ from typing import Any, Hashable, Iterator, Tuple
 
 from torchleak.probe.explain.graph import Gain, ObjectGraph
 from torchleak.probe.internals import graph_age, variables_of, without_torch_overrides
-from torchleak.probe.objects import (
-    attribute,
-    is_tensor,
-    references,
-)
+from torchleak.probe.objects import attribute, is_tensor, references
 from torchleak.probe.origin import origin_of
 from torchleak.probe.program import compiler
 from torchleak.probe.program.events import trace_frame

@@ -6,11 +6,7 @@ import torch
 
 from torchleak.probe.devices import Device
 from torchleak.probe.internals import without_torch_overrides
-from torchleak.probe.objects import (
-    counter_of,
-    live_tensors,
-    storages,
-)
+from torchleak.probe.objects import counter_of, live_tensors, storages
 from torchleak.support.units import MIB, format_bytes
 
 _MUCH = 64 * MIB

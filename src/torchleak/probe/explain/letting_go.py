@@ -20,11 +20,7 @@ from torchleak.probe.explain.roots import Root
 from torchleak.probe.host import open_host
 from torchleak.probe.internals import clear_variables_holding, without_torch_overrides
 from torchleak.probe.meter import collect
-from torchleak.probe.objects import (
-    LRU_CACHE,
-    attribute,
-    is_tensor,
-)
+from torchleak.probe.objects import LRU_CACHE, attribute, is_tensor
 from torchleak.probe.origin import origin_of
 
 _CONTAINERS = (OrderedDict, dict, list, set, deque, bytearray)

@@ -10,11 +10,7 @@ from types import FunctionType, GeneratorType, GetSetDescriptorType, MemberDescr
 from typing import Any, Iterator
 
 from torchleak.probe.explain.graph import ObjectGraph
-from torchleak.probe.objects import (
-    HIDDEN_ATTRIBUTES,
-    attribute,
-    is_tensor,
-)
+from torchleak.probe.objects import HIDDEN_ATTRIBUTES, attribute, is_tensor
 
 _LONGEST_KEY = 40
 _LONGEST_NAME = 12

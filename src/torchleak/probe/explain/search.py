@@ -14,9 +14,7 @@ from torchleak.probe.explain.keeping import open_watch
 from torchleak.probe.explain.naming import chain_to
 from torchleak.probe.explain.roots import Root, find_roots
 from torchleak.probe.meter import collect
-from torchleak.probe.objects import (
-    inspecting,
-)
+from torchleak.probe.objects import inspecting
 from torchleak.protocol.findings import Frame, GrowingObject
 
 CENSUSES = 3

@@ -21,12 +21,7 @@ from torchleak.probe.explain.roots import Root, find_roots
 from torchleak.probe.failure import summarise
 from torchleak.probe.gpu_use import gpu_use
 from torchleak.probe.internals import clear_cublas_workspaces
-from torchleak.probe.objects import (
-    counter_of,
-    inspecting,
-    is_tensor,
-    storages,
-)
+from torchleak.probe.objects import counter_of, inspecting, is_tensor, storages
 from torchleak.probe.observers import identify_process
 from torchleak.protocol.findings import Alive, LiveHolder, LiveStack
 from torchleak.protocol.messages import Progress

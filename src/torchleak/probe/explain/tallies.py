@@ -13,12 +13,7 @@ from typing import Any, Hashable, Mapping, Sequence, TypeVar
 from torchleak.probe.explain.graph import LEAF_TYPES, ObjectGraph
 from torchleak.probe.explain.naming import chain_to
 from torchleak.probe.internals import jit_compilation_unit
-from torchleak.probe.objects import (
-    TensorKind,
-    attribute,
-    is_tensor,
-    tensor_kind,
-)
+from torchleak.probe.objects import TensorKind, attribute, is_tensor, tensor_kind
 from torchleak.protocol.findings import Tensors
 
 Key = TypeVar("Key", bound=Hashable)

@@ -61,7 +61,7 @@ class BlockSorter:
         if event is None:
             return (), (0,) * len(CATEGORIES)
         start, end = step_around(self._ends, event.born)
-        end = min(end, event.born if event.born == self._ran_out_at else self._ledger.step_kind)
+        end = min(end, event.born if event.born == self._ran_out_at else self._ledger.clock)
         levels, changes = [0] * len(CATEGORIES), []
         for block in self._ledger.blocks:
             if block.born <= end and block.died > start:

@@ -14,9 +14,7 @@ from typing import Any, Callable
 import torch
 
 from torchleak.probe import internals
-from torchleak.probe.objects import (
-    collector_paused,
-)
+from torchleak.probe.objects import collector_paused
 from torchleak.probe.peak.ledger import (
     TORCH,
     Block,
@@ -71,7 +69,7 @@ class CudaLedger(Ledger):
     def catch_up(self) -> None:
         for index in self._in_use() if self._task.limit else ():
             self._limit(index)
-        if self._is_recording and self.now() != self.step_kind:
+        if self._is_recording and self.now() != self.clock:
             self._read_history()
         self._apply_queue_until(sys.maxsize)
         self._note_totals()
@@ -168,9 +166,9 @@ class CudaLedger(Ledger):
                 now = self.now()
             top, trace = self.top, snapshot["device_traces"][self._index]
             self._replay(trace)
-            if self.step_kind != now:
+            if self.clock != now:
                 self.doubts.add("events_lost")
-                self.step_kind = now
+                self.clock = now
             if is_denial or not self.denial:
                 self._find_pinned(snapshot["segments"], replace=is_denial)
             if self._task.snapshot:
@@ -184,15 +182,15 @@ class CudaLedger(Ledger):
         for entry in trace:
             action = entry["action"]
             if action == "alloc":
-                self._apply_queue_until(self.step_kind)
+                self._apply_queue_until(self.clock)
                 frames, context = entry.get("frames") or (), self._context_then
                 calls = ((frame["name"], frame["filename"], frame["line"]) for frame in frames)
                 self._allocate(entry["addr"], entry["size"], site_of(calls, context.site), context)
                 lines.update((frame["filename"], frame["line"]) for frame in frames[:_INNER_FRAMES])
             elif action == "free_requested":
-                self._apply_queue_until(self.step_kind)
+                self._apply_queue_until(self.clock)
                 self._free(entry["addr"])
-        self._apply_queue_until(self.step_kind)
+        self._apply_queue_until(self.clock)
         if self._task.device == "nullcuda":
             if any(_CALLS_CUDNN.search(linecache.getline(*line)) for line in lines - self._lines):
                 self.doubts.add("cudnn")

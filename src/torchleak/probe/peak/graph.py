@@ -9,10 +9,7 @@ from typing import Any, Iterable, Iterator
 
 import torch
 
-from torchleak.probe.objects import (
-    tensors_in,
-    walk_autograd,
-)
+from torchleak.probe.objects import tensors_in, walk_autograd
 from torchleak.probe.peak.ledger import Ledger
 
 _SEEN = "torchleak"

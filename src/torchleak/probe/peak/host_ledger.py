@@ -22,9 +22,7 @@ from torchleak.probe.internals import (
     find_module_spec,
     load_module,
 )
-from torchleak.probe.objects import (
-    tensors_in,
-)
+from torchleak.probe.objects import tensors_in
 from torchleak.probe.observers import Setting
 from torchleak.probe.origin import origin_of
 from torchleak.probe.peak.ledger import Context, Ledger, calls_from, site_of
@@ -98,7 +96,7 @@ class MpsLedger(Ledger):
         super().enter(context)
 
     def catch_up(self) -> None:
-        self.step_kind += 1
+        self.clock += 1
         self.level = torch.mps.current_allocated_memory()
         self.peak = max(self.peak, self.level)
         self.reserved = max(self.reserved or 0, torch.mps.driver_allocated_memory())
@@ -116,7 +114,7 @@ class HighWaterLedger(Ledger):
         self._host, self._heap = open_host(), _start_heap_counter()
         self._host.start_peak()
         self._device: Device | None = None
-        self.step_kind = 1
+        self.clock = 1
 
     def after_step(self, setting: Setting) -> None:
         self._host, self._device = setting.host, setting.device

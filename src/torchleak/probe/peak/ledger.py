@@ -70,7 +70,7 @@ class Ledger:
     def __init__(self) -> None:
         self.blocks: list[Block] = []
         self.live: dict[int, Block] = {}
-        self.step_kind = self.level = self.highest = 0
+        self.clock = self.level = self.highest = 0
         self.top: Block | None = None
         """The block whose allocation reached the peak."""
         self.phases: dict[Phase, int] = {}
@@ -87,7 +87,7 @@ class Ledger:
         self.has_expandable_segments = False
 
     def now(self) -> int:
-        return self.step_kind
+        return self.clock
 
     def enter(self, context: Context) -> None:
         self.context = context
@@ -138,8 +138,8 @@ class Ledger:
 
     def _allocate(self, address: int, size: int, site: Frame | None, context: Context) -> None:
         self._end(address)
-        self.step_kind += 1
-        block = self.live[address] = Block(size, self.step_kind, site, context)
+        self.clock += 1
+        block = self.live[address] = Block(size, self.clock, site, context)
         self.blocks.append(block)
         self.level += size
         if self.level > self.highest:
@@ -148,13 +148,13 @@ class Ledger:
             self.phases[context.phase] = self.level
 
     def _free(self, address: int) -> None:
-        self.step_kind += 1
+        self.clock += 1
         self._end(address)
 
     def _end(self, address: int) -> None:
         block = self.live.pop(address, None)
         if block:
-            block.died = self.step_kind
+            block.died = self.clock
             self.level -= block.size
 
 

@@ -73,18 +73,18 @@ class PeakRecorder:
         ledger, source = self.ledger, counter.step_kind.source
         ledger.catch_up()
         if counter.step > 0:
-            self._ends[source].append(ledger.step_kind)
+            self._ends[source].append(ledger.clock)
             self._levels.setdefault(source, deque(maxlen=_STEPS_THAT_SHOW_A_RISE))
             self._levels[source].append(ledger.level)
         if source == "model" and ledger.context.phase == "evaluation":
-            self._evaluation_ends.append(ledger.step_kind)
+            self._evaluation_ends.append(ledger.clock)
         if ledger.context.phase == "setup" and source in ("scenario", "run", "function"):
             ledger.enter(Context("step"))
         if len(ledger.blocks) > self._prune_at:
             ends = self._step_ends()
             events = (ledger.top, ledger.denial and ledger.denial.block)
             spans = [step_around(ends, event.born) for event in events if event]
-            ledger.forget_all_but([*spans, (step_around(ends, ledger.step_kind)[0], ALIVE)])
+            ledger.forget_all_but([*spans, (step_around(ends, ledger.clock)[0], ALIVE)])
             self._prune_at = len(ledger.blocks) + _BLOCKS_BETWEEN_PRUNINGS
 
     def send_at_exit(self) -> None:

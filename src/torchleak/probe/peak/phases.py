@@ -11,10 +11,7 @@ from typing import Any, Callable
 
 import torch
 
-from torchleak.probe.objects import (
-    live_tensors,
-    tensors_in,
-)
+from torchleak.probe.objects import live_tensors, tensors_in
 from torchleak.probe.peak.graph import SavedTensorFinder
 from torchleak.probe.peak.ledger import ALIVE, Context, Ledger, calls_from, site_of
 from torchleak.probe.program import compiler
@@ -107,7 +104,7 @@ class PhaseHooks:
         ledger.enter(outer)  # after the outermost, the loss is part of the same phase
         if is_outermost:
             self.graphs.walk(outputs)
-            if ledger.now() - ledger.step_kind > _EVENTS_BETWEEN_READINGS:
+            if ledger.now() - ledger.clock > _EVENTS_BETWEEN_READINGS:
                 ledger.catch_up()
 
     def _name_of(self, module: Any) -> str:

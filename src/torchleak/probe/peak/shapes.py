@@ -15,9 +15,7 @@ from torchleak.probe.internals import (
     without_function_mode,
     without_torch_overrides,
 )
-from torchleak.probe.objects import (
-    tensors_in,
-)
+from torchleak.probe.objects import tensors_in
 from torchleak.probe.peak.ledger import Ledger
 from torchleak.probe.program import compiler
 

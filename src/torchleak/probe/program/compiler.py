@@ -28,7 +28,7 @@ def hide(*functions: Callable[..., Any]) -> None:
 
 
 def never_compile(owner: object, method: str) -> None:
-    """Nor their callees."""
+    """Keeps the compiler out of a method, and out of all that it calls."""
     after_import(
         "torch._dynamo",
         lambda dynamo: setattr(owner, method, dynamo.disable(getattr(owner, method))),

@@ -210,7 +210,7 @@ class _Shared:
 
 
 class Mark:
-    """Stands in a frame's `f_trace`, around whatever stood there. It dies with the frame."""
+    """Wraps a frame's `f_trace`. Stored there, it dies with the frame and keeps no locals alive."""
 
     def __init__(self, guest: Any) -> None:
         self.guest = guest

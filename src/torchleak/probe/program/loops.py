@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import os
+import resource
+import signal
 import sys
+import time
 from contextvars import ContextVar
 from types import CodeType, FrameType
 from typing import Any, Callable
 
 from torchleak.probe.internals import loop_iterator
+from torchleak.probe.processes import has_children
 from torchleak.probe.program import compiler, events
 from torchleak.probe.program.hooks import outermost_model_method
 from torchleak.probe.program.imports import after_import
@@ -16,12 +20,14 @@ from torchleak.probe.program.lengths import items_left, left_in_a_list
 from torchleak.probe.program.sites import Layout, Site, find_sites, lay_out
 from torchleak.probe.program.skipped_like_importlib_bootstrap import wrap
 from torchleak.probe.program.steps import RunningLoop, Steps
-from torchleak.probe.program.waiting import waits_for_nothing
 from torchleak.trace.steps import Loop
 
 # A loop over a list this short tries cases, such as sizes or dtypes: no two are the same step.
 _MOST_CASES = 16
 _case: ContextVar[tuple[int, ...]] = ContextVar("case", default=())
+_IDLE_SECONDS = 1.5
+_MOST_WAKINGS = 3
+_TIMERS = (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)
 
 
 class _Entered:
@@ -135,7 +141,7 @@ class Loops:
             self._leave(inner, counts=False)
 
     def _enter(self, site: Site, frame: FrameType, *, is_innermost: bool) -> None:
-        if site.only_waits and self.ends_idle_programs and waits_for_nothing(frame, self.steps):
+        if site.only_waits and self.ends_idle_programs and _waits_for_nothing(frame, self.steps):
             raise SystemExit  # it is kept alive for a look at `top`, and its work is done
         entered = _Entered(site, id(frame), self._entered.get(), self.steps.loop.get())
         # A loop of one line is entered before it has an iterator, so only its text can tell.
@@ -218,3 +224,24 @@ def _pause_while_torch_loads_and_compiles() -> None:
 
     after_import("torch", lambda torch: None, paused)
     after_import("torch._dynamo", on_compiler, paused)
+
+
+def _waits_for_nothing(frame: FrameType, steps: Steps) -> bool:
+    """Whether a program that has come to `while True: sleep(...)` has no work left.
+
+    It sleeps as the loop would, to see whether a native thread or a signal does anything.
+    """
+    if frame.f_globals.get("sleep", time.sleep) is not time.sleep or _has_other_work():
+        return False
+    work, wakings = steps.work, _wakings()
+    time.sleep(_IDLE_SECONDS)
+    return steps.work == work and _wakings() - wakings <= _MOST_WAKINGS and not _has_other_work()
+
+
+def _has_other_work() -> bool:
+    has_timer = any(signal.getitimer(timer)[0] for timer in _TIMERS)
+    return has_timer or len(sys._current_frames()) > 1 or has_children()
+
+
+def _wakings() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import atexit
+import builtins
 import contextlib
 import gc
 import importlib
 import os
+import runpy
 import sys
-from types import CodeType, TracebackType
-from typing import Any, NoReturn
+from types import CodeType, ModuleType, TracebackType
+from typing import Any, NoReturn, Sequence
 
 from torchleak.probe.channel import Channel, Interrupted, read_job
 from torchleak.probe.devices import Device, DeviceAbsent, open_device
@@ -97,9 +100,7 @@ class TrialAttachment(Attachment):
         task = self.job.task
         if self._is_silent or not self._device.can_be_read():
             return
-        if (
-            counter.step <= 0
-        ):  # a process group may have been joined since the last kind of step began
+        if counter.step <= 0:  # it may have joined a process group since the last kind of step
             self._identity = identify_process()
             if self.job.guard and counter.step_kind.source in TRAINING:
                 mark_as_trained(self.job.guard)
@@ -192,3 +193,23 @@ class TrialAttachment(Attachment):
         self._observer = open_observer(
             Setting(self.job.task, self.channel, self.host or self._open_host(), self._device)
         )
+
+
+def run_script(arguments: Sequence[str], folder: str) -> NoReturn:
+    """In a fork of the server, which has imported torch, as Python itself would run it."""
+    sys.argv = list(arguments)
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main)["__builtins__"] = builtins
+    atexit._clear()  # the server's own, which would remove what its later forks need
+    status = 1
+    try:
+        attach(folder)
+        sys.path.insert(0, arguments[0])
+        runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
+        status = 0
+    except SystemExit as leaving:  # from a process that the script forked
+        status = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    atexit._run_exitfuncs()
+    os._exit(status)

@@ -10,15 +10,13 @@ import time
 from types import TracebackType
 from typing import Any, Iterator
 
-from torchleak.probe.failure import describe, summarise
+from torchleak.probe.failure import describe, is_the_programs, remove_probe_frames, summarise
 from torchleak.probe.observers import describe_environment, identify_process
 from torchleak.probe.program.attachment import Attachment, is_loader_worker
 from torchleak.probe.sampler import StepCounter
-from torchleak.probe.watch.errors import is_the_programs, remove_probe_frames
 from torchleak.probe.watch.gauge import Gauge
 from torchleak.probe.watch.loops import LightLoops
-from torchleak.probe.watch.model_hook import ModelHook
-from torchleak.probe.watch.pacing import Pacing
+from torchleak.probe.watch.pacing import ModelHook, Pacing
 from torchleak.protocol.jobs import SOCKET_FILE, Job
 from torchleak.protocol.messages import Hello, Message, ProbeFailed, Reading, Remarks
 from torchleak.protocol.wire import encode

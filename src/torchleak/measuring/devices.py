@@ -1,8 +1,12 @@
-"""Which device a program took, going by what its processes said, and whether it wanted another."""
+"""Whether a request's device is there, which one the program took, and which it wanted."""
 
 from collections.abc import Collection
 
+from torchleak import nullcuda
+from torchleak.environments.gpu_driver import has_nvidia_driver
+from torchleak.measuring.request import Request
 from torchleak.measuring.supervisor import Supervisor
+from torchleak.probe.libc import IS_DARWIN
 from torchleak.protocol.messages import AskedForCuda, OnDevice, StartedCuda
 
 
@@ -32,3 +36,19 @@ def notes_on_device(job: Supervisor) -> list[str]:
             "measured. --device nullcuda stands in for a GPU, on Linux."
         )
     return notes
+
+
+def why_unsupported(request: Request, release: str | None) -> str | None:
+    """As far as can be told without installing anything. The probe has the last word."""
+    target, device = request.target, request.device
+    if not target.role_on(device):
+        return f"{target.name} does not apply to {device}; it runs on {', '.join(target.devices)}"
+    return why_absent(device, release)
+
+
+def why_absent(device: str, release: str | None = None) -> str | None:
+    if device == "mps" and not IS_DARWIN:
+        return "mps is absent: it needs a Mac"
+    if device == "cuda" and not has_nvidia_driver():
+        return "cuda is absent: this machine has no NVIDIA driver; --device nullcuda needs no GPU"
+    return nullcuda.why_unavailable(release) if device == "nullcuda" else None
