@@ -13,6 +13,7 @@ from torchleak.cli.main import COMMANDS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NOTES = [ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"]
 
 
 def links(page: Path) -> Iterator[str]:
@@ -35,7 +36,7 @@ def resolves(page: Path, link: str) -> bool:
     return target.exists() and (not anchor or anchor in anchors(target))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, *NOTES], ids=lambda page: page.name)
 def test_relative_links_resolve(page: Path) -> None:
     assert [link for link in links(page) if "://" not in link and not resolves(page, link)] == []
 

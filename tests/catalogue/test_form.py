@@ -1,4 +1,4 @@
-"""Every file in repro/ keeps to the form that docs/architecture.md describes."""
+"""Every file in repro/ keeps to the form that CONTRIBUTING.md describes."""
 
 import ast
 import re
