@@ -142,13 +142,12 @@ class Measurement(Observer):
             )
             self._has_peak = counter.step == MIN_STEPS and counter.step_kind.source != "loop"
         self._send_news()
-        reply = self.channel.ask(
-            Reading(
-                counter.step_kind, values, time.monotonic(), self._running(), identify_process()
-            )
+        reading = Reading(
+            counter.step_kind, values, time.monotonic(), self._running(), identify_process()
         )
-        if reply.action == "census":
-            with self._sampler.waiting.for_the_probe():
+        with self._sampler.waiting.for_the_probe():
+            reply = self.channel.ask(reading)
+            if reply.action == "census":
                 reply = self.channel.ask(CensusTaken(take_census(counter, reply.depth)))
         self._host.measured_apart = reply.measured_apart
         return reply.action != "stop"

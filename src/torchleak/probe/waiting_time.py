@@ -20,7 +20,7 @@ class WaitingTime:
     """Linux tells how long each thread has spent on a run queue. Other systems do not."""
 
     def __init__(self) -> None:
-        self._seconds = self._looked_at = 0.0
+        self._seconds = self._for_the_probe = self._looked_at = 0.0
         self._queued: dict[int, float] = {}
 
     def microseconds(self) -> int:
@@ -30,11 +30,9 @@ class WaitingTime:
 
     @contextlib.contextmanager
     def for_the_probe(self) -> Iterator[None]:
-        self._seconds += self._waited_since_last_look()
         began = time.monotonic()
         yield
-        self._waited_since_last_look()  # which is a part of the same wait
-        self._seconds += time.monotonic() - began
+        self._for_the_probe += time.monotonic() - began
 
     def _waited_since_last_look(self) -> float:
         """This thread's wait, and that of the slowest thread or child, for which it waits too."""
@@ -42,6 +40,7 @@ class WaitingTime:
         began, self._looked_at = self._looked_at, time.monotonic()
         waits = {task: now - before.get(task, now) for task, now in self._queued.items()}
         waited = waits.pop(threading.get_native_id(), 0.0) + max(waits.values(), default=0.0)
+        waited, self._for_the_probe = waited + self._for_the_probe, 0.0
         return min(waited, _MOST_WAITING * (self._looked_at - began))
 
 

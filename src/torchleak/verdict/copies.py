@@ -33,6 +33,15 @@ def copies_fast(samples: Samples) -> bool:
     return any(copied) and late_rate(samples["step"], copied) >= limit.COPY_RATE_TO_PROJECT
 
 
+def is_too_early_to_project(samples: Samples) -> bool:
+    """Fast and steady past the workers' own warm-up, with too little copied to tell its end."""
+    steps = samples["step"]
+    if steps[-1] < limit.COPY_SHORT_RUN or not copies_fast(samples):
+        return False
+    is_little = samples["copied"][-1] < limit.COPIED_TO_PROJECT * max(1, *samples["processes"])
+    return is_little and keeps_rising(steps, samples["copied"], COUNTERS["children"])
+
+
 def _final_size(steps: Sequence[int], copied: Sequence[int]) -> float:
     """The rate falls in step with the pages that are left to copy, which tells their number."""
     first, middle = (bisect_left(steps, steps[-1] * share) for share in (0.2, 0.6))

@@ -10,7 +10,7 @@ from torchleak.trace.model import ProcessTrace, Series, Trace
 from torchleak.verdict import detectors
 from torchleak.verdict import thresholds as limit
 from torchleak.verdict.allowances import Unexplained, find_unexplained
-from torchleak.verdict.copies import copy_rate
+from torchleak.verdict.copies import copy_rate, is_too_early_to_project
 from torchleak.verdict.holes import find_holes
 from torchleak.verdict.model import Allowance, Doubt, Fault, Plateau, Verdict
 from torchleak.verdict.passes import (
@@ -22,7 +22,7 @@ from torchleak.verdict.passes import (
     select,
     usual_fall,
 )
-from torchleak.verdict.trend import Shape, assess, late_gain
+from torchleak.verdict.trend import Shape, assess, late_gain, late_rate
 
 
 def judge_series(trace: Trace, process: ProcessTrace, series: Series) -> Verdict:
@@ -46,6 +46,9 @@ def judge_series(trace: Trace, process: ProcessTrace, series: Series) -> Verdict
     doubts = list(_find_doubts(series, rest, kept))
     if trace.policy.tolerate and not exhaustion:
         faults, doubts = _beyond_tolerance(trace.policy.tolerate, faults, doubts, rest, kept)
+    if process.stop != "ended" and is_too_early_to_project(series.samples):
+        copying = late_rate(series.samples["step"], series.samples["copied"])
+        doubts.append(Doubt("rising", "children", copying))
     faults = gravest_first(faults)
     shown_by = kept.get(faults[0].counter) if faults else max(kept.values(), key=_has_rows)
     unseen = [each.trend.limit for name, each in kept.items() if name in BYTE_COUNTERS]

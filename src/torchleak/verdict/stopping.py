@@ -8,17 +8,17 @@ from __future__ import annotations
 from dataclasses import replace
 from statistics import median
 
-from torchleak.trace.counters import COUNTERS, HOST_BYTES, counters_in, live_bytes
+from torchleak.trace.counters import BYTE_COUNTERS, COUNTERS, HOST_BYTES, counters_in
 from torchleak.trace.model import Depth, Limits, Policy, ProcessTrace, Series, Stop, Trace
 from torchleak.trace.outcomes import CONCLUSIVE, FAULTS
 from torchleak.verdict import thresholds as limit
-from torchleak.verdict.allowances import find_unexplained
+from torchleak.verdict.allowances import Unexplained, find_unexplained
 from torchleak.verdict.copies import copies_fast
 from torchleak.verdict.judge import judge_process
 from torchleak.verdict.model import Verdict
 from torchleak.verdict.passes import find_troughs
 from torchleak.verdict.stages import Stage, current_stage, stages_of
-from torchleak.verdict.trend import is_quiet, late_gain
+from torchleak.verdict.trend import is_quiet, keeps_rising, late_gain
 
 
 def longest_seconds(policy: Policy) -> float:
@@ -113,7 +113,9 @@ def _is_worth_waiting(
         return outcome not in ("leak", "bounded") and seconds < budget
     if seconds < policy.patience and _better_step_is_coming(stage):
         return True
-    if outcome == "inconclusive" and stop == "budget":
+    if stop == "budget" and (
+        outcome == "inconclusive" or (is_healthy and copies_fast(lead.samples))
+    ):
         return seconds < limit.BUDGETS_IN_DOUBT * budget
     current = stage.current_pass()
     if outcome in ("leak", "inconclusive"):
@@ -172,17 +174,29 @@ def census_due(trace: Trace, process: ProcessTrace, *, is_last: bool = False) ->
     if stage is None or stage.lead is not series:
         return None
     rest = find_unexplained(trace, process, series)
-    steps, live = series.samples["step"], live_bytes(rest.samples)
-    gained = late_gain(steps, live)
-    # Memory that falls short of what was weighed may be a container that has stopped filling.
-    moved = abs(gained) if rest.allowances else gained
-    error = rest.scales.get("heap", COUNTERS["heap"]).floor - COUNTERS["heap"].floor
-    if moved < limit.GAIN_FOR_A_CENSUS + error * steps[-1] / 2:
+    if not any(_moves(rest, name) for name in rest.scales if name in BYTE_COUNTERS):
         return None
+    steps, heap = series.samples["step"], rest.samples.get("heap")
+    if heap is None or find_troughs(rest.samples):
+        return "records"
     # The median, which a one-off jump such as a first checkpoint's imports does not move.
     rows = range(max(1, len(steps) // 2), len(steps))
-    usual = median((live[i] - live[i - 1]) / max(1, steps[i] - steps[i - 1]) for i in rows)
-    rate = min(usual, gained / (steps[-1] / 2)) - (trace.policy.tolerate or 0)
+    usual = median((heap[i] - heap[i - 1]) / max(1, steps[i] - steps[i - 1]) for i in rows)
+    rate = min(usual, late_gain(steps, heap) / (steps[-1] / 2)) - (trace.policy.tolerate or 0)
+    if not _moves(rest, "heap"):
+        return "containers"
     if rate < 2 * limit.RECORD_BYTES:
         return "records"
     return "logs" if len(taken) < 2 or rate < 2 * limit.LOG_BYTES else "containers"
+
+
+def _moves(rest: Unexplained, counter: str) -> bool:
+    steps, values = rest.samples["step"], rest.samples[counter]
+    gained, half = late_gain(steps, values), steps[-1] / 2
+    if any(allowance.counter == counter for allowance in rest.allowances):
+        # Memory that falls short of what was weighed may be a container that has stopped filling.
+        gained = abs(gained)
+    elif counter != "heap" and not keeps_rising(steps, values, rest.scales[counter]):
+        return False
+    error = rest.scales[counter].floor - COUNTERS[counter].floor
+    return gained >= limit.GAIN_FOR_A_CENSUS + error * half
