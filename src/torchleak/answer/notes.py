@@ -34,7 +34,8 @@ def notes_on(trace: Trace, verdict: Verdict, counter: str | None) -> Iterator[st
             yield from _about_host(verdict, series.samples)
         yield from process.notes
     ending, is_checked = trace.ending, observer == "check"
-    if ending.how in ("failed", "cut_short") and not (verdict.failure or ending.exhaustion):
+    is_the_reason = verdict.failure or ending.exhaustion or verdict.steps < limit.MIN_STEPS
+    if ending.reason and not is_the_reason:
         yield f"It ended early: {ending.reason}."
     has_run_out = ending.exhaustion and ending.exhaustion.resource != "descriptors"
     if is_checked and has_run_out and verdict.outcome != "leak":

@@ -44,7 +44,8 @@ class Recording(contextlib.ExitStack):
         """A copy, which must be gone by the next reading."""
         process = ProcessTrace(**{**vars(self.process), "series": self.table.series()})
         processes = [process] if process.series else []
-        return Trace(self._policy, Room(0), processes=processes, ending=self._ending)
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return Trace(self._policy, Room(memory), memory, processes=processes, ending=self._ending)
 
     def read(self, counter: StepCounter, release: Callable[[], object] | None = None) -> bool:
         if reading := (self._sampler or self._open_sampler()).sample(counter, release):

@@ -39,7 +39,7 @@ def open_archive(options: argparse.Namespace, target: Target) -> LenientArchive:
 def trace_path(options: argparse.Namespace) -> Path | None:
     """Checked before the run. An earlier trace is replaced, and any other file refused."""
     path: Path | None = options.save_trace
-    if path and (path.is_dir() or not path.parent.is_dir()):
+    if path and ((path.exists() and not path.is_file()) or not path.parent.is_dir()):
         raise UsageError(f"--save-trace {path}: name a file in a folder that exists")
     if path and path.is_file() and path.stat().st_size and not is_trace(path):
         raise UsageError(f"--save-trace {path}: that file exists and is no trace; name another")

@@ -26,6 +26,8 @@ def encode_trace(trace: Trace, undone: list[str], mask: Mask) -> bytes:
     saved = msgspec.to_builtins(SavedTrace(1, trace, undone))
     # They serve only to reuse a verdict, and would name every file that the program read.
     saved["trace"]["header"] |= {"conditions": "", "modules": []}
+    for process in saved["trace"]["processes"]:  # their loops name files
+        process |= json.loads(mask.homes(json.dumps(process)))
     return json.dumps(mask.data(saved), separators=(",", ":")).encode()
 
 

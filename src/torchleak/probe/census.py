@@ -14,13 +14,14 @@ from functools import lru_cache
 from itertools import compress
 from typing import Any, Callable, Dict, Iterator
 
-from torchleak.probe.containers import limited_containers
+from torchleak.probe.containers import gathered_in_variables, limited_containers
 from torchleak.probe.host import open_host
 from torchleak.probe.libc import IS_DARWIN
-from torchleak.probe.objects import all_objects, inspecting, malloc_bytes, owned_bytes
+from torchleak.probe.objects import all_objects, inspecting, malloc_bytes, owned_objects, weigh
 from torchleak.probe.sampler import StepCounter
 from torchleak.protocol.wire import Decoder, encode
 from torchleak.trace.model import Census, Depth, Weighed
+from torchleak.trace.steps import TRAINING
 
 _Owners = Dict[str, Weighed]
 _COLLECTIONS = frozenset({list, dict, deque, set, OrderedDict, defaultdict})
@@ -32,20 +33,24 @@ _LONGEST_SECONDS = 60
 def take_census(counter: StepCounter, depth: Depth) -> Census:
     """In a fork, which may take objects apart and leaves no traces in the heap."""
 
-    def weigh() -> Iterator[_Owners]:
+    def weigh_all() -> Iterator[_Owners]:
+        weighed: set[int] = set()  # so that nothing is subtracted twice
         with inspecting():
-            yield dict(limited_containers())
+            yield dict(limited_containers(weighed))
+            if counter.step_kind.loop and counter.step_kind.source not in TRAINING:
+                yield {"gathered": gathered_in_variables(counter.step)}
             if depth != "containers":
-                yield {"log": _estimate_logs() if IS_DARWIN else _empty_logs()}
+                logs = [log for log in _find_logs() if id(log) not in weighed]
+                yield {"log": _estimate(logs, weighed) if IS_DARWIN else _empty(logs)}
             if depth == "records":
-                yield {"records": Weighed("records", {"heap": _record_bytes()})}
+                yield {"records": Weighed("records", {"heap": _record_bytes(weighed)})}
 
-    parts = _in_place(weigh) if IS_DARWIN else _in_a_fork(weigh)
+    parts = _in_place(weigh_all) if IS_DARWIN else _in_a_fork(weigh_all)
     owners = {key: owner for part in parts for key, owner in part.items()}
     return Census(counter.step_kind, counter.step, owners, has_worked=bool(parts))
 
 
-def _in_a_fork(weigh: Callable[[], Iterator[_Owners]]) -> list[_Owners]:
+def _in_a_fork(weigh_all: Callable[[], Iterator[_Owners]]) -> list[_Owners]:
     try:
         answers, answer = os.pipe()
         with warnings.catch_warnings():
@@ -59,7 +64,7 @@ def _in_a_fork(weigh: Callable[[], Iterator[_Owners]]) -> list[_Owners]:
             signal.alarm(_LONGEST_SECONDS)
             gc.disable()  # a finaliser must not run twice
             with open(answer, "wb") as pipe:
-                for part in weigh():
+                for part in weigh_all():
                     pipe.write(encode(part))
                     pipe.flush()
         finally:
@@ -72,11 +77,11 @@ def _in_a_fork(weigh: Callable[[], Iterator[_Owners]]) -> list[_Owners]:
     return parts
 
 
-def _in_place(weigh: Callable[[], Iterator[_Owners]]) -> list[_Owners]:
+def _in_place(weigh_all: Callable[[], Iterator[_Owners]]) -> list[_Owners]:
     """Where a process that has used Metal must not fork."""
     was_frozen = gc.get_freeze_count()
     try:
-        return list(weigh())
+        return list(weigh_all())
     except RuntimeError:  # another thread changed a container meanwhile
         return []
     finally:
@@ -84,9 +89,9 @@ def _in_place(weigh: Callable[[], Iterator[_Owners]]) -> list[_Owners]:
             gc.freeze()
 
 
-def _empty_logs() -> Weighed:
+def _empty(logs: list[Any]) -> Weighed:
     """What emptying them frees is their exact weight, so that the smallest leak shows beside it."""
-    logs, host = _find_logs(), open_host()
+    host = open_host()
 
     def heap() -> int:
         gc.freeze()
@@ -101,10 +106,10 @@ def _empty_logs() -> Weighed:
     return Weighed("log", {"heap": max(0, before - heap())})
 
 
-def _estimate_logs() -> Weighed:
-    weights = [owned_bytes(log) for log in _find_logs()]
-    size, error = sum(amounts["heap"] for amounts, _ in weights), sum(e for _, e in weights)
-    return Weighed("log", {"heap": size}, error)
+def _estimate(logs: list[Any], weighed: set[int]) -> Weighed:
+    owned = {id(item): item for log in logs for item in owned_objects(log)}
+    weighed.update(owned)
+    return Weighed("log", *weigh(list(owned.values())))
 
 
 def _find_logs() -> list[Any]:
@@ -141,9 +146,9 @@ def _may_be_logged(kind: Any) -> bool:
     return is_number or is_tuple or kind in (*_COLLECTIONS, str, type(None), type)
 
 
-def _record_bytes() -> int:
+def _record_bytes(weighed: set[int]) -> int:
     """Of Python's own objects, without any that holds a block of data."""
-    objects = all_objects()
+    objects = [item for item in all_objects() if id(item) not in weighed]
     kinds = {kind for kind in set(map(type, objects)) if _holds_no_data(kind)}
     counted = compress(objects, map(kinds.__contains__, map(type, objects)))
     sizes = Counter(map(sys.getsizeof, counted))

@@ -5,25 +5,28 @@ from __future__ import annotations
 import gc
 import sys
 from collections import deque
-from types import FunctionType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any, Iterator, Literal
 
-from torchleak.probe.objects import LRU_CACHE, attribute, owned_bytes
+from torchleak.probe.internals import variables_of
+from torchleak.probe.objects import LRU_CACHE, attribute, owned_objects, weigh
+from torchleak.probe.origin import origin_of
 from torchleak.probe.program.lengths import items_left
 from torchleak.trace.model import Weighed
 
-_MOST_CONTAINERS = 16
+_MOST_CONTAINERS, _MOST_IN_A_STEP = 16, 1000
 
 
-def limited_containers() -> Iterator[tuple[str, Weighed]]:
-    """The heaviest, each under its address."""
+def limited_containers(inside: set[int]) -> Iterator[tuple[str, Weighed]]:
+    """The heaviest, each under its address. The addresses of what they own are put `inside`."""
     loading = getattr(sys.modules.get("torch.utils.data.dataloader"), "_BaseDataLoaderIter", ())
     weighed: dict[str, Weighed] = {}
 
     def add(item: Any, cause: Literal["limited", "dataset"], name: str, *fill: int) -> None:
         length, limit = fill
         if 0 < length <= limit:
-            amounts, error = owned_bytes(item)
+            amounts, error = weigh(owned := owned_objects(item))
+            inside.update(map(id, owned))
             weighed[f"{id(item):x}"] = Weighed(cause, amounts, error, name, length, limit)
 
     kinds = (deque, LRU_CACHE, loading)
@@ -39,6 +42,22 @@ def limited_containers() -> Iterator[tuple[str, Weighed]]:
                 add(cache, "dataset", "the dataset's cache", length, size)
     heaviest = sorted(weighed.items(), key=lambda pair: -sum(pair[1].amounts.values()))
     return iter(heaviest[:_MOST_CONTAINERS])
+
+
+def gathered_in_variables(steps: int) -> Weighed:
+    """The lists and dicts that the program's running functions name, directly or as attributes."""
+    named: list[Any] = []
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if origin_of(frame.f_code.co_filename) == "user":
+            named += (*variables_of(frame).values(), *frame.f_globals.values())
+        frame = frame.f_back
+    instances = (each for each in named if not issubclass(type(each), (ModuleType, type)))
+    named += [v for each in instances for v in (attribute(each, "__dict__") or {}).values()]
+    found = {id(each): each for each in named if issubclass(type(each), (list, dict, deque))}
+    # One that is far longer than the loop was there before it, and would be slow to weigh.
+    filled = (c for c in found.values() if len(gc.get_referents(c)) <= _MOST_IN_A_STEP * steps)
+    return Weighed("gathered", weigh([item for c in filled for item in owned_objects(c)])[0])
 
 
 def _items_in_a_pass(loading: Any) -> int:

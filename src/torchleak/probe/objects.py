@@ -106,27 +106,30 @@ def shallow_bytes(item: object) -> int:
         return 0
 
 
-def owned_bytes(container: object) -> tuple[dict[str, int], int]:
-    """By counter, all that would be freed with a container; and how far that may be off."""
+def owned_objects(container: object) -> list[Any]:
+    """It, and all that nothing else refers to and that would be freed with it."""
     item: Any = object()
     own_references = sys.getrefcount(item)
-    pending, heap, error = gc.get_referents(container), sys.getsizeof(container), 0
-    data: dict[int, tuple[str, int]] = {}
+    pending, owned = gc.get_referents(container), [container]
     seen: Counter[int] = Counter()
     while pending:
         item = pending.pop()
         seen[id(item)] += 1
         if seen[id(item)] == sys.getrefcount(item) - own_references:
             pending += gc.get_referents(item) if is_tensor(item) else references(item)
-            heap, error = heap + shallow_bytes(item), error + _MALLOC_SLACK
-            if is_tensor(item):
-                structures = _TENSOR_BYTES + _VIEW_BYTES * (attribute(item, "_base") is not None)
-                heap, error = heap + structures, error + structures
-                data.update({at: (counter_of(item), size) for at, size in storages(item)})
-    amounts = {"heap": heap}
+            owned.append(item)
+    return owned
+
+
+def weigh(objects: list[Any]) -> tuple[dict[str, int], int]:
+    """Their bytes by counter, tensors' data included; and how far that may be off."""
+    tensors = list(filter(is_tensor, objects))
+    in_cpp = sum(_TENSOR_BYTES + _VIEW_BYTES * (attribute(t, "_base") is not None) for t in tensors)
+    amounts = {"heap": sum(map(shallow_bytes, objects)) + in_cpp}
+    data = {at: (counter_of(t), size) for t in tensors for at, size in storages(t)}
     for counter, size in data.values():
         amounts[counter] = amounts.get(counter, 0) + size + -size % _ROUNDED_TO[counter]
-    return amounts, error
+    return amounts, in_cpp + _MALLOC_SLACK * len(objects)
 
 
 def is_tensor(item: object) -> bool:

@@ -13,7 +13,7 @@ from torchleak.probe.processes import descendants, has_children
 
 _SECONDS_BETWEEN_LOOKS = 0.05
 # However busy the machine is, the program's own time moves on.
-_MOST_WAITING = 0.95
+_MOST_WAITING = 0.9
 
 
 class WaitingTime:

@@ -91,7 +91,8 @@ class Series:
 class Weighed:
     """Memory that a census found to have a harmless owner."""
 
-    cause: Literal["log", "records", "limited", "dataset"]
+    cause: Literal["log", "records", "limited", "dataset", "gathered"]
+    """`gathered` is in a loop's own variables. That is harmless only if the loop is set-up."""
     amounts: dict[str, int]
     """Bytes, by counter."""
     error: int = 0

@@ -66,6 +66,8 @@ def _subtract_weighed(
     largest = limit.PLATEAU_OVER_CAP * cap if cap else trace.machine_bytes
     for history in _histories(censuses):
         owner = history[-1][1]
+        if owner.cause == "gathered":
+            continue
         for counter in owner.amounts.keys() & rest.scales.keys():
             curve = _OwnersCurve(history, counter)
             most = {"log": limit.LOG_BYTES, "records": limit.RECORD_BYTES}.get(owner.cause)
@@ -105,6 +107,10 @@ class _OwnersCurve:
         # What is let go later, such as a log of one epoch, was never a part of what stays.
         held = list(accumulate((o.amounts.get(counter, 0) for o in reversed(owners)), min))[::-1]
         last = owners[-1]
+        if last.limit:  # a limit on entries says nothing of an entry that itself grows
+            gains = zip(held, held[1:], owners, owners[1:])
+            rises = ((now - was) * (new.length > old.length) for was, now, old, new in gains)
+            held = list(accumulate(rises, initial=held[0]))
         self.is_full = 0 < last.limit <= last.length
         self.full = round(held[-1] / last.length * last.limit) if last.limit else 0
         if self.is_full:

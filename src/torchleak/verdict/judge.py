@@ -86,12 +86,12 @@ def _without_fault(main: Verdict, around: list[Verdict]) -> Verdict:
 
 
 def _unless_it_is_set_up(trace: Trace, stage: Stage, verdict: Verdict) -> Verdict:
-    """A plain loop that was not seen to its end may be loading data for what follows it."""
+    """A plain loop that fills a list, and was not seen to its end, may be loading data."""
     is_unfinished = stage.is_current and stage.process.stop != "ended"
     is_open = is_unfinished and not trace.policy.is_step_named and not trace.ending.exhaustion
     if not (is_open and stage.only_loops and stage.may_be_set_up and verdict.growth):
         return verdict
-    if not fits_until_it_ends(trace, stage, verdict):
+    if not (stage.gathers and fits_until_it_ends(trace, stage, verdict)):
         return verdict
     others = tuple(fault for fault in verdict.faults if fault.kind != "leak")
     first = verdict.faults[0]
@@ -114,9 +114,10 @@ def _combine(verdicts: Sequence[Verdict]) -> Verdict:
         counts = verdict.faults or verdict is main or _can_overrule(verdict, main)
         return severity(verdict.outcome) if counts else -1, rate, verdict is main
 
-    chosen = max(verdicts, key=weight)
-    others = (f for verdict in verdicts for f in verdict.faults if f not in chosen.faults[:1])
-    return replace(chosen, faults=_each_once([*chosen.faults, *others]))
+    ordered = sorted(verdicts, key=weight, reverse=True)
+    faults = _each_once(fault for verdict in ordered for fault in verdict.faults)
+    chosen = next((v for v in ordered if faults and faults[0] in v.faults), ordered[0])
+    return replace(chosen, faults=faults)
 
 
 def _can_overrule(verdict: Verdict, main: Verdict) -> bool:
@@ -168,7 +169,7 @@ def _as_it_ended(trace: Trace, verdict: Verdict) -> Verdict:
     """A run that went wrong is an error, unless a fault can be what brought it down."""
     ending = trace.ending
     if ending.exhaustion:
-        culprits = [f for f in verdict.faults if _uses_up(f, ending.exhaustion.resource)]
+        culprits = [f for f in verdict.faults if _used_up(ending.exhaustion.resource, f, verdict)]
         if verdict.series is None:
             culprits = [*find_shortfall(Series(StepKind("run")), ending.exhaustion)]
             verdict = replace(verdict, faults=tuple(culprits))
@@ -185,7 +186,9 @@ def _as_it_ended(trace: Trace, verdict: Verdict) -> Verdict:
     return verdict
 
 
-def _uses_up(fault: Fault, resource: str) -> bool:
+def _used_up(resource: str, fault: Fault, verdict: Verdict) -> bool:
     if fault.kind == "fragmentation":
         return resource == ("host" if fault.evidence == "holes" else "device")
-    return fault.is_growth and resource in COUNTERS[fault.counter].uses_up
+    spec = COUNTERS[fault.counter]
+    is_enough = not spec.is_bytes or fault.rate * verdict.steps >= limit.ENOUGH_TO_RUN_OUT
+    return fault.is_growth and is_enough and resource in spec.uses_up

@@ -173,6 +173,7 @@ def _beyond_tolerance(
 ) -> tuple[list[Fault], list[Doubt]]:
     """Descriptors, threads and stranded memory are no bytes a step, so nothing covers them."""
     passed = [fault for fault in faults if 0 < fault.bytes_per_step <= most]
+    passed = [fault for fault in passed if fault.evidence != "device_filled"]
     rates = {doubt: kept[doubt.counter or ""].trend.rate for doubt in doubts}
     settled = [d for d in doubts if d.counter in BYTE_COUNTERS and 0 < rates[d] <= most]
     rest.allowances += [Allowance("tolerated", f.counter, f.rate, f.kind) for f in passed]

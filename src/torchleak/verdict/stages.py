@@ -5,10 +5,12 @@ Everything inside one outermost loop is a stage, and so is everything outside an
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from typing import Iterable
 
-from torchleak.trace.model import ProcessTrace, Series, Trace
+from torchleak.trace.counters import live_bytes
+from torchleak.trace.model import Limits, ProcessTrace, Series, Trace
 from torchleak.trace.steps import SOURCES, TRAINING, Loop, LoopProgress
 from torchleak.verdict import thresholds as limit
 
@@ -47,6 +49,18 @@ class Stage:
             return self.loop.has_sequel and not self.trains
         return self.lead.step_kind.source == "batch" and self.lead.passes == 1
 
+    @property
+    def gathers(self) -> bool:
+        """Most of its growth was found in lists and dicts that its own variables name."""
+        steps, live = self.lead.samples["step"], live_bytes(self.lead.samples)
+        weighed = [(0, live[0])] + [
+            (sum(census.owners["gathered"].amounts.values()), live[bisect_left(steps, census.step)])
+            for census in self.process.censuses
+            if census.step_kind == self.lead.step_kind and "gathered" in census.owners
+        ]
+        (held_before, before), (held, after) = weighed[-2:] if len(weighed) > 1 else weighed * 2
+        return held - held_before > (after - before) / 2 > 0
+
     def current_pass(self) -> LoopProgress | None:
         """The innermost that may be followed by another, as an epoch's batches are."""
         running, loop = self.process.running, self.lead.step_kind.loop
@@ -67,7 +81,8 @@ def stages_of(trace: Trace, process: ProcessTrace) -> list[Stage]:
         is_part_of_a_call = (
             step_kind.source == "loop" and step_kind.loop and step_kind.loop.in_model
         )
-        if is_named or not (is_part_of_a_call and (has_model_steps or series.passes > 1)):
+        is_one_call = has_model_steps and series.steps < Limits.max_steps
+        if is_named or not (is_part_of_a_call and (is_one_call or series.passes > 1)):
             groups.setdefault(step_kind.outermost, []).append(series)
     stages, current = [], process.latest.step_kind.outermost
     is_alive = process.stop != "ended" or trace.ending.how != "well"
@@ -98,26 +113,25 @@ def is_side_work(trace: Trace, stage: Stage, others: Iterable[Stage]) -> bool:
     for other in others:
         if other is stage or other.lead.steps < limit.MIN_STEPS:
             continue
-        if other.lead.times[0] > ended_at and _outweighs(trace, other, stage):
+        if other.lead.times[0] > ended_at and _prepares(stage, other):
             return True
         is_over = stage.has_ended or other.lead.times[-1] > ended_at + limit.STALL_SECONDS
-        if is_over and other.trains and lead.steps <= other.lead.steps:
+        is_brief = lead.steps < limit.SHORT_LOOP
+        if is_over and other.trains and (is_brief or stage.loop is None or stage.gathers):
             return True
     return False
 
 
-def _outweighs(trace: Trace, later: Stage, earlier: Stage) -> bool:
-    """It has a better kind of step, or far more of the same. Two like loops are two experiments."""
+def _prepares(earlier: Stage, later: Stage) -> bool:
+    """The later has a better kind of step; or the earlier gathers, and is no like experiment."""
     (source, steps), (earlier_source, earlier_steps) = later.lead.rank, earlier.lead.rank
-    if source != earlier_source:
-        return source > earlier_source
-    if later.loop and earlier.loop and later.loop.line == earlier.loop.line:
-        return False
-    if not later.has_ended and steps >= min(earlier_steps, trace.policy.limits.max_steps):
-        if later.seconds_left is None:
-            return True
+    if source > earlier_source:
+        return True
+    if not later.has_ended and later.seconds_left:
         steps += round(steps * later.seconds_left / (later.lead.times[-1] - later.lead.times[0]))
-    return earlier_steps < limit.PEER_SHARE * steps
+    is_same_loop = later.loop and earlier.loop and later.loop.line == earlier.loop.line
+    is_as_long = min(steps, earlier_steps) >= limit.LIKE_STEPS * max(steps, earlier_steps)
+    return not (is_same_loop or (is_as_long and source == earlier_source)) and earlier.gathers
 
 
 def _preference(series: Series) -> tuple[bool, int, bool, int]:

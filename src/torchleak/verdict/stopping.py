@@ -32,19 +32,17 @@ def judge_if_stopped(trace: Trace, process: ProcessTrace, stop: Stop) -> Verdict
 
 
 def should_stop(trace: Trace, process: ProcessTrace) -> Stop | None:
-    stage = current_stage(trace, process)
-    if stage is None or stage.lead.steps < limit.MIN_STEPS:
-        return None
-    lead, limits = stage.lead, trace.policy.limits
-    if lead.step_kind.is_repeated:
-        return _stop_repeating(trace, process, lead)
-    now = process.latest.own_time(-1)
-    seconds = now - _warmed_up(lead)
-    if lead.steps < limits.min_steps:
-        return None
-    began = min(series.own_time(0) for series in process.series)
-    if now - began >= longest_seconds(trace.policy):
+    stage, limits = current_stage(trace, process), trace.policy.limits
+    if stage and stage.lead.step_kind.is_repeated:
+        return _stop_repeating(trace, process, stage.lead)
+    now, began = process.latest.own_time(-1), min(series.own_time(0) for series in process.series)
+    has_enough = max(series.steps for series in process.series) >= limits.min_steps
+    if has_enough and now - began >= longest_seconds(trace.policy):
         return "budget"
+    if stage is None or stage.lead.steps < max(limit.MIN_STEPS, limits.min_steps):
+        return None
+    lead = stage.lead
+    seconds = now - _warmed_up(lead)
     stop: Stop
     if _piled(lead) >= limit.PILE_BYTES:
         stop = "piled"
@@ -60,6 +58,8 @@ def should_stop(trace: Trace, process: ProcessTrace) -> Stop | None:
 
 def _stop_repeating(trace: Trace, process: ProcessTrace, series: Series) -> Stop | None:
     samples, end, limits = series.samples, series.steps, trace.policy.limits
+    if end < limit.MIN_STEPS:
+        return None
     seconds = series.own_time(-1) - series.own_time(1)
     if end >= limits.max_steps:
         # What stays under a sawtooth shows in its troughs, and that takes a few of them.

@@ -15,6 +15,8 @@ SHORT_LOOP = 16
 """A loop with fewer steps than this tries a few cases, or shows results."""
 PEER_SHARE = 0.5
 """A stage with less than this share of another's steps is brief beside it."""
+LIKE_STEPS = 0.9
+"""Two loops whose lengths are this near are two experiments, and neither prepares the other."""
 RATE_MATCH, RATE_MATCH_IN_BRIEF_PASSES = 0.15, 0.03
 """Growth belongs to a kind of step if its rate within passes is this near to its whole rate. A few
 calls in each request build up what they need, which can pass for a share of the growth."""
@@ -26,6 +28,8 @@ SIZEABLE = 256 * KIB
 """One gain of this size is worth a doubt."""
 NOTABLE = 64 * MIB
 """Worth a remark though it is no fault; and growth enough to be blamed for a crash."""
+ENOUGH_TO_RUN_OUT = 1 * MIB
+"""Less growth than this in all is not why an allocation failed."""
 PILE_BYTES = 1 * GIB
 """Steady growth is followed no further than this."""
 
