@@ -8,7 +8,7 @@ import time
 from array import array
 from typing import NoReturn
 
-from torchleak.probe.heaps import open_heap
+from torchleak.probe.heaps import Heap, open_heap
 from torchleak.probe.libc import LIBC
 from torchleak.probe.observers import Observer, Release, Setting
 from torchleak.probe.sampler import StepCounter, next_stride
@@ -21,14 +21,18 @@ _MOST_READINGS = 1024
 # Holes that add up to this little in so many steps are below what a verdict can see.
 _CALM_BYTES, _CALM_STEPS = 4 * MIB, 400
 _LEAST_STEPS = 10
+_STEPS_BETWEEN_TRIES, _LAST_TRY = 40, 250
+_BLOCK_SIZES = (1016, 120, 24)
 
 
-def _empty_thread_cache() -> None:
-    """A hole begins when a scrap beside a block is cached, and so keeps it from merging.
-
-    The probe's own start leaves no room for one, more often than a program's does.
-    """
-    for size in range(24, 121, 16):
+def _use_up_free_blocks(heap: Heap) -> None:
+    """The probe's own start leaves many. They would take what steps keep, so no hole would form."""
+    for size in _BLOCK_SIZES:
+        taken = heap.read()[1]
+        while heap.read()[1] == taken:
+            for _ in range(16):
+                LIBC["malloc"](size)
+    for size in range(24, 121, 16):  # and those in the thread's cache
         for _ in range(8):
             LIBC["malloc"](size)
 
@@ -42,6 +46,7 @@ class ResidentFollower(Observer):
         self._table = {name: array("q", [0]) * _MOST_READINGS for name in _COLUMNS}
         self._statm = os.open("/proc/self/statm", os.O_RDONLY)
         self._count = self._next_step = 0
+        self._next_try = 1
         self._next_sign_of_life = 0.0
         self._deadline = float("inf")
 
@@ -55,19 +60,25 @@ class ResidentFollower(Observer):
         if step < self._next_step and now < self._deadline:
             return True
         if step == 1:
-            _empty_thread_cache()
             self._deadline = now + task.seconds
+        # Whether holes begin depends on how the heap lies, so a calm one is made to lie anew.
+        if self._heap and self._next_try <= step <= _LAST_TRY and self._gained() < _CALM_BYTES:
+            _use_up_free_blocks(self._heap)
+            self._next_try = step + _STEPS_BETWEEN_TRIES
         used, taken = self._heap.read() if self._heap else (0, 0)
         for name, value in zip(_COLUMNS, (step, self._resident(), used, taken - used)):
             self._table[name][self._count] = value
         self._count += 1
         self._next_step = min(task.steps, step + max(next_stride(step), task.steps // 500))
-        resident = self._table["rss"]
-        gained = resident[self._count - 1] - resident[min(self._count - 1, _LEAST_STEPS)]
+        gained = self._gained()
         is_calm = step >= _CALM_STEPS and gained < _CALM_BYTES
         return (
             step < task.steps and now < self._deadline and gained < task.most_bytes and not is_calm
         )
+
+    def _gained(self) -> int:
+        resident, last = self._table["rss"], max(0, self._count - 1)
+        return resident[last] - resident[min(last, _LEAST_STEPS)]
 
     def _resident(self) -> int:
         """Read in a piece so small that Python's own pools hold it."""

@@ -52,7 +52,8 @@ def find_stranded(series: Series, exhaustion: Exhaustion | None) -> Iterator[Fau
     stranded = stranded_bytes(series.samples)
     if exhaustion:
         yield from find_shortfall(series, exhaustion)
-    elif stranded and stranded >= max(limit.STRANDED_BYTES, series.samples["held"][-1]):
+    # On mps there is no `held`: its stranded bytes include the framework's own memory.
+    elif (held := series.samples.get("held")) and stranded and stranded >= max(limit.STRANDED_BYTES, held[-1]):
         yield Fault("fragmentation", "device_reserved", "stranded", series.step_kind, size=stranded)
 
 
