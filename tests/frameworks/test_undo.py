@@ -14,13 +14,12 @@ class Model(lightning.LightningModule):
         self.layer, self.kept = torch.nn.Linear(16, 1), []
     def training_step(self, batch):
         self.kept.append(torch.ones(8192, device=self.device))
-        self.log("error", 1 / (1 + self.global_step))
         return self.layer(batch).square().mean()
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters())
 
 keeper = lightning.pytorch.callbacks.ModelCheckpoint(
-    "checkpoints", monitor="error", save_top_k=2, save_last=True, every_n_train_steps=4
+    "checkpoints", monitor="step", mode="max", save_top_k=2, save_last=True, every_n_train_steps=4
 )
 trainer = lightning.Trainer(max_steps=int(sys.argv[1]), max_epochs=-1, callbacks=[keeper])
 last = "checkpoints/last.ckpt"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torchleak.answer.reasons import amount, describe_allowance, describe_step, option
 from torchleak.support.units import format_bytes
-from torchleak.trace.counters import Samples, live_bytes
+from torchleak.trace.counters import COUNTERS, Samples, live_bytes
 from torchleak.trace.model import ProcessTrace, Series, Trace
 from torchleak.verdict import thresholds as limit
 from torchleak.verdict.copies import copy_rate
@@ -84,6 +84,8 @@ def _about_steps(
 
 def _about_other_findings(verdict: Verdict, series: Series) -> Iterator[str]:
     for fault in verdict.faults[1:]:
+        if fault.counter in COUNTERS and COUNTERS[fault.counter].includes in verdict.growth:
+            continue  # the same memory, seen in lumps
         size = amount(fault.counter, fault.rate) if fault.rate else format_bytes(fault.size)
         step = (
             "a step"

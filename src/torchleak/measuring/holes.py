@@ -1,7 +1,6 @@
 """Runs a workload again with its own allocator settings, to look for holes and try the remedy."""
 
 import dataclasses
-import time
 from collections.abc import Callable
 
 from torchleak.answer.notes import MMAP_THRESHOLD
@@ -12,15 +11,16 @@ from torchleak.protocol.messages import Followed
 from torchleak.support.progress import log
 from torchleak.support.units import KIB, MIB
 from torchleak.trace.model import PlainRun, Trace
-from torchleak.verdict.holes import hole_rate, is_remedy, may_have_holes
+from torchleak.verdict.holes import hole_rate, is_prone_to_holes, is_remedy, may_have_holes
 from torchleak.verdict.model import Verdict
 
 Run = Callable[[Task, Supervisor], None]
 
 _MOST_BYTES = 512 * MIB
-# Whether holes begin depends on how the heap lies at the start, which differs from one start of
-# Python to the next. A scenario is always forked from the same one.
-_TRIES = 3
+# Whether holes go on depends on how the heap lies, which differs from one start of Python to the
+# next. For a program that always has them when it runs alone, they do in about two starts of five.
+_TRIES, _TRIES_IF_PRONE = 1, 10
+_RUN_VARIABLE = "TORCHLEAK_PLAIN_RUN"  # a scenario would otherwise be forked from the same Python
 # glibc maps larger blocks on their own, and no longer raises the threshold as they are freed.
 _THRESHOLDS = (128 * KIB, 16 * KIB)
 
@@ -36,37 +36,36 @@ def add_plain_runs(run: Run, request: Request, trace: Trace, verdict: Verdict) -
     most_steps = min(verdict.steps, max(limits.max_steps, limits.min_steps))
     most_bytes = min(_MOST_BYTES, (request.cap or trace.room.free) // 4)
     task = FollowResident(series.step_kind, process.identity, most_steps, limits.budget, most_bytes)
-    seconds = 2 * limits.budget
-    log.info(f"Running it again with malloc as usual, to look for holes in the heap: {seconds:g} s")
-    deadline = time.monotonic() + seconds
-    for _ in range(1 if request.target.kind == "scenario" else _TRIES):
-        if not (plain := _follow(run, request, task, None)):
+    tries = 0
+    while True:
+        tries += 1
+        log.info(f"Looking for holes in the heap, with malloc as usual: run {tries}")
+        if not (plain := _follow(run, request, task, {_RUN_VARIABLE: str(tries)})):
             return
         if rate := hole_rate(plain.samples):
-            process.plain_runs.append(plain)
             break
-        if time.monotonic() > deadline:
+        if tries >= (_TRIES_IF_PRONE if is_prone_to_holes(plain.samples) else _TRIES):
             return
-    else:
-        return
+    process.plain_runs.append(plain)
     task = dataclasses.replace(task, steps=plain.samples["step"][-1])
     for threshold in _THRESHOLDS:
         log.info(f"Trying {MMAP_THRESHOLD}={threshold}")
-        if (tried := _follow(run, request, task, threshold)) and is_remedy(tried, rate):
+        tried = _follow(run, request, task, {MMAP_THRESHOLD: str(threshold)})
+        if tried and is_remedy(tried := dataclasses.replace(tried, mmap_threshold=threshold), rate):
             process.plain_runs.append(tried)
             return
 
 
 def _follow(
-    run: Run, request: Request, task: FollowResident, threshold: int | None
+    run: Run, request: Request, task: FollowResident, variables: dict[str, str]
 ) -> PlainRun | None:
-    if threshold:
-        environment = {**request.target.environment, MMAP_THRESHOLD: str(threshold)}
-        target = dataclasses.replace(request.target, environment=environment)
-        request = dataclasses.replace(request, target=target)
-    job = Supervisor(request, repeats=task.step_kind.source == "run")
+    target = dataclasses.replace(
+        request.target, environment={**request.target.environment, **variables}
+    )
+    job = Supervisor(
+        dataclasses.replace(request, target=target), repeats=task.step_kind.source == "run"
+    )
     run(task, job)
     followed = job.last(Followed)
-    if not followed or len(followed.samples["step"]) < 2:
-        return None
-    return PlainRun(task.step_kind, followed.samples, threshold)
+    is_usable = followed and len(followed.samples["step"]) > 1
+    return PlainRun(task.step_kind, followed.samples) if followed and is_usable else None

@@ -55,7 +55,7 @@ class TraceSupervisor(Supervisor):
             log.info(
                 f"Following its steps for {policy.limits.budget:g} s; for at most "
                 f"{longest_seconds(policy):g} s if set-up, an epoch or a doubt is worth the wait. "
-                "A busy machine and --min-steps add to that."
+                "A busy machine, --min-steps and a search for holes in the heap add to that."
             )
 
     def hear(self, pid: int, message: Message) -> Reply | None:

@@ -8,7 +8,7 @@ import time
 from array import array
 from typing import NoReturn
 
-from torchleak.probe.heaps import Heap, open_heap
+from torchleak.probe.heaps import open_heap
 from torchleak.probe.libc import LIBC
 from torchleak.probe.observers import Observer, Release, Setting
 from torchleak.probe.sampler import StepCounter, next_stride
@@ -19,20 +19,18 @@ from torchleak.support.units import MIB
 _COLUMNS = ("step", "rss", "heap", "free")
 _MOST_READINGS = 1024
 # Holes that add up to this little in so many steps are below what a verdict can see.
-_CALM_BYTES, _CALM_STEPS = 4 * MIB, 400
+_CALM_BYTES, _CALM_STEPS, _CALM_READINGS = 4 * MIB, 400, 50
+_STEPS_OF_A_BURST, _LAST_BURST = 15, 50
 _LEAST_STEPS = 10
-_STEPS_BETWEEN_TRIES, _LAST_TRY = 40, 250
-_BLOCK_SIZES = (1016, 120, 24)
 
 
-def _use_up_free_blocks(heap: Heap) -> None:
-    """The probe's own start leaves many. They would take what steps keep, so no hole would form."""
-    for size in _BLOCK_SIZES:
-        taken = heap.read()[1]
-        while heap.read()[1] == taken:
-            for _ in range(16):
-                LIBC["malloc"](size)
-    for size in range(24, 121, 16):  # and those in the thread's cache
+def _empty_thread_cache() -> None:
+    """A hole begins when a scrap beside a block is cached, and so keeps it from merging.
+
+    In some layouts of the heap the holes then go on for ever. In others they end once the cache
+    is full again, and the burst only shows that the program is prone to them.
+    """
+    for size in range(24, 121, 16):
         for _ in range(8):
             LIBC["malloc"](size)
 
@@ -45,8 +43,7 @@ class ResidentFollower(Observer):
         # Allocated once: whatever is kept between steps would itself make holes.
         self._table = {name: array("q", [0]) * _MOST_READINGS for name in _COLUMNS}
         self._statm = os.open("/proc/self/statm", os.O_RDONLY)
-        self._count = self._next_step = 0
-        self._next_try = 1
+        self._count = self._next_step = self._next_burst = 0
         self._next_sign_of_life = 0.0
         self._deadline = float("inf")
 
@@ -61,24 +58,23 @@ class ResidentFollower(Observer):
             return True
         if step == 1:
             self._deadline = now + task.seconds
-        # Whether holes begin depends on how the heap lies, so a calm one is made to lie anew.
-        if self._heap and self._next_try <= step <= _LAST_TRY and self._gained() < _CALM_BYTES:
-            _use_up_free_blocks(self._heap)
-            self._next_try = step + _STEPS_BETWEEN_TRIES
+        # Only early on, since the second half of the run is what is judged.
+        is_early = step <= task.steps / 10 and self._deadline - now > 0.9 * task.seconds
+        if step == 1 or (is_early and step >= self._next_burst and step <= _LAST_BURST):
+            _empty_thread_cache()
+            self._next_burst = step + _STEPS_OF_A_BURST
         used, taken = self._heap.read() if self._heap else (0, 0)
         for name, value in zip(_COLUMNS, (step, self._resident(), used, taken - used)):
             self._table[name][self._count] = value
         self._count += 1
         self._next_step = min(task.steps, step + max(next_stride(step), task.steps // 500))
-        gained = self._gained()
-        is_calm = step >= _CALM_STEPS and gained < _CALM_BYTES
+        resident = self._table["rss"]
+        gained = resident[self._count - 1] - resident[min(self._count - 1, _LEAST_STEPS)]
+        recent = resident[self._count - 1] - resident[max(0, self._count - _CALM_READINGS)]
+        is_calm = step >= _CALM_STEPS and recent < _CALM_BYTES
         return (
             step < task.steps and now < self._deadline and gained < task.most_bytes and not is_calm
         )
-
-    def _gained(self) -> int:
-        resident, last = self._table["rss"], max(0, self._count - 1)
-        return resident[last] - resident[min(last, _LEAST_STEPS)]
 
     def _resident(self) -> int:
         """Read in a piece so small that Python's own pools hold it."""

@@ -53,7 +53,11 @@ def find_stranded(series: Series, exhaustion: Exhaustion | None) -> Iterator[Fau
     if exhaustion:
         yield from find_shortfall(series, exhaustion)
     # On mps there is no `held`: its stranded bytes include the framework's own memory.
-    elif (held := series.samples.get("held")) and stranded and stranded >= max(limit.STRANDED_BYTES, held[-1]):
+    elif (
+        (held := series.samples.get("held"))
+        and stranded
+        and stranded >= max(limit.STRANDED_BYTES, held[-1])
+    ):
         yield Fault("fragmentation", "device_reserved", "stranded", series.step_kind, size=stranded)
 
 

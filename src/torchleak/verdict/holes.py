@@ -57,6 +57,12 @@ def hole_rate(plain: Samples) -> float:
     return resident.rate * (resident.rate > limit.HOLES_OVER_LIVE * late_rate(steps, plain["heap"]))
 
 
+def is_prone_to_holes(plain: Samples) -> bool:
+    """Holes came in a burst after the warm-up, though they did not go on."""
+    start = min(limit.MIN_STEPS, len(plain["step"]) - 1)
+    return min(max(plain[name]) - plain[name][start] for name in ("rss", "free")) >= limit.BURST
+
+
 def run_with_holes(process: ProcessTrace, series: Series) -> PlainRun | None:
     runs = (run for run in process.plain_runs if run.step_kind == series.step_kind)
     return next((run for run in runs if not run.mmap_threshold and hole_rate(run.samples)), None)

@@ -95,6 +95,8 @@ LEAST_TEMPORARIES = 64 * KIB
 HOLES = Scale(floor=16 * KIB, evidence=32 * MIB)
 HOLES_WITHOUT_CAUSE = Scale(floor=16 * KIB, evidence=128 * MIB)
 """With nothing kept, a heap still grows for long to fit inputs of changing size, and then stops."""
+BURST = 2 * MIB
+"""Thirty holes of the smallest temporaries: enough to try another start."""
 REMEDY_SHARE = 0.2
 """A remedy has worked if it leaves less than this share of the growth."""
 
