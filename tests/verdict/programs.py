@@ -50,7 +50,7 @@ KNOWN = {
     "log": Known(training(LOG), "clean"),
     "leak": Known(training("kept.append(bytearray(5000))"), "leak", "heap", 5088),
     "small_leak_beside_a_log": Known(
-        training(f"kept.append(bytearray(40)); {LOG}"), "leak", "heap", 120
+        training(f"kept.append(bytearray(40)); {LOG}"), "leak", "heap", 140
     ),
     "cycle": Known(training(RING), "cycle", "heap", 120_500),
     "cycle_beside_a_log": Known(training(f"{RING}; {LOG}"), "cycle", "heap", 120_500),
@@ -139,16 +139,18 @@ KNOWN = {
         """),
         "leak",
         "heap",
-        3088,
+        90 * 3088,
     ),
-    "one_trial_of_many": Known(
+    "trials_keep_their_models": Known(
         program("""
             for trial in range(500):
                 for batch in range(60): train(); time.sleep(0.03)
                 kept.append(torch.ones(10**6))
         """),
-        "inconclusive",
-        options=("--steps=80",),
+        "leak",
+        "heap",
+        4 * 10**6,
+        ("--steps=80",),
     ),
     "short_test_pass": Known(
         program("""

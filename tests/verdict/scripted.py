@@ -30,7 +30,7 @@ def judged(samples, stop="steps", exhaustion=None, **more):
 def follow(seconds_per_step=0.001, limits=Limits(), source="scenario", **counters):  # noqa: B008
     """Until the stop rule ends the run."""
     counters.setdefault("heap", lambda step: 0)
-    trace = trace_of({"step": []}, source=source, limits=limits)
+    trace = trace_of({"step": []}, source=source, limits=limits, patience=10 * limits.budget)
     (process,), step = trace.processes, 0
     while True:
         values = {name: int(value_at(step)) for name, value_at in counters.items()}

@@ -6,6 +6,7 @@ import random
 import pytest
 from verdict.scripted import follow, judged, trace_of
 
+from torchleak.answer.fields import details
 from torchleak.probe.sampler import next_stride
 from torchleak.support.units import GIB, KIB, MIB
 from torchleak.verdict.holes import hole_rate, may_have_holes
@@ -158,3 +159,21 @@ def test_a_growing_cache_is_no_leak_and_hides_none(heap_per_step, expected):
     finding, notes = verdict(run(flat=CACHE, heap=lambda n: n * heap_per_step, **cache))
     assert finding.verdict == expected
     assert "can give back 8,000 MiB of it" in notes
+
+
+def test_no_tolerance_covers_a_device_that_has_filled():
+    fills = {"device_allocated": lambda n: min(n, 100) * MIB}
+    samples = run(flat=CUDA, refusals=lambda n: max(0, n - 100), **fills)
+    assert judged(samples, tolerate=2 * MIB).verdict == "leak"
+
+
+def test_a_tolerated_leak_hides_no_stranded_memory():
+    stranded = {"stranded": lambda n: GIB, "held": lambda n: MIB}
+    finding = judged(run(heap=lambda n: 40 * n, **stranded), tolerate=2 * KIB)
+    assert (finding.verdict, finding.stranded_bytes) == ("fragmentation", GIB)
+
+
+def test_the_time_left_is_that_of_a_small_shared_memory():
+    shared = {"mapped": lambda n: n * 32 * KIB, "shared_room": lambda n: 64 * MIB - n * 32 * KIB}
+    found = details(trace := trace_of(run(**shared)), judge(trace))
+    assert (found["fills"], found["steps_until_full"]) == ("shared memory", 2048)

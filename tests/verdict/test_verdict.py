@@ -209,3 +209,30 @@ def test_exit_codes_are_those_of_git_bisect():
     assert [exit_code(v) for v in ("leak", "cycle", "fragmentation")] == [1, 1, 1]
     assert [exit_code(v) for v in ("bounded", "clean")] == [0, 0]
     assert [exit_code(v) for v in ("inconclusive", "unsupported", "error")] == [125, 125, 125]
+
+
+@pytest.mark.parametrize(
+    ("kept", "verdict"),
+    [
+        (lambda step: 4 * MIB * (step > 130), "bounded"),
+        (lambda step: 4 * MIB * (step // 130), "leak"),
+        (lambda step: 4 * MIB * ((step > 130) + (step > 270) * 9), "inconclusive"),
+    ],
+    ids=["once", "again and again", "unlike"],
+)
+def test_one_jump_is_no_plateau_until_the_next_is_overdue(kept, verdict):
+    finding = follow(0.1, source="optimizer", heap=kept)
+    assert (finding.verdict, finding.steps > 2 * 130) == (verdict, True)
+    assert ("raise --budget" in finding.reason) == (verdict == "inconclusive")
+
+
+@pytest.mark.parametrize("slowdown", [1, 4, 9])
+def test_a_busy_machine_takes_no_steps_from_the_budget(slowdown):
+    lost = {"waited": lambda step: step * 0.01 * (slowdown - 1) * 1e6}
+    late = follow(0.01 * slowdown, source="optimizer", heap=lambda n: max(0, n - 600) * KIB, **lost)
+    assert (late.verdict, late.steps) == ("leak", pytest.approx(1500, abs=30))
+
+
+def test_a_tiny_leak_takes_no_blame_for_running_out():
+    ran_out = Exhaustion("host", "ran out")
+    assert judged(first(600, heap=lambda step: 64 * step), "ended", ran_out).verdict == "error"

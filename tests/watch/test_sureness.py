@@ -136,6 +136,16 @@ def test_growth_is_not_followed_while_memory_runs_out():
     assert script.said[0][0] < 2 and "device is full in about 3 seconds" in script.said[0][1]
 
 
+def test_the_time_left_allows_for_the_steps_own_peak():
+    script = Script(budget=5)
+    for step in range(200):
+        kept = step * 8 * MIB
+        device = {"device_room": 16 * GIB - kept, "device_peak": 12 * GIB + kept}
+        script.see(step / 25, step, 0, device_allocated=kept, **device)
+    script.appraise(8)
+    assert script.state.record.details["seconds_left"] == pytest.approx((512 - 199) / 25, abs=1)
+
+
 def test_the_warning_is_repeated_when_the_end_is_much_nearer():
     script = Script()
     for step in range(900):

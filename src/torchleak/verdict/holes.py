@@ -22,6 +22,8 @@ def may_have_holes(verdict: Verdict) -> bool:
     steps = list(samples.get("step", ()))
     if "faulted" not in samples or "resident" in samples or steps[-1] < limit.MIN_STEPS:
         return False
+    if any(fault.kind == "cycle" for fault in verdict.faults):
+        return False  # its garbage leaves room in the heap too
     # Logged numbers make no holes: Python keeps them in pools of its own.
     logged = sum(each.rate for each in verdict.allowances if each.cause in ("log", "records"))
     kept = late_rate(steps, samples["heap"]) - logged
@@ -59,8 +61,10 @@ def hole_rate(plain: Samples) -> float:
 
 def is_prone_to_holes(plain: Samples) -> bool:
     """Holes came in a burst after the warm-up, though they did not go on."""
-    start = min(limit.MIN_STEPS, len(plain["step"]) - 1)
-    return min(max(plain[name]) - plain[name][start] for name in ("rss", "free")) >= limit.BURST
+    start, half = min(limit.MIN_STEPS, len(plain["step"]) - 1), len(plain["step"]) // 2
+    return all(
+        min(plain[name][half:]) - plain[name][start] >= limit.BURST for name in ("rss", "free")
+    )
 
 
 def run_with_holes(process: ProcessTrace, series: Series) -> PlainRun | None:
