@@ -87,7 +87,9 @@ class Originals:
             self._log.put("links", inode_of(status), name)
         except OSError:  # the file system has no links, or the file is another user's
             if not stat.S_ISREG(status.st_mode):
-                return  # it can be made again from its description
+                # It is made again from its description, and a new file may get its inode number.
+                del self._paths[inode_of(status)]
+                return
             if is_doomed:
                 self.keep_from_truncation(path, status)
             else:
