@@ -63,6 +63,8 @@ def add_harmless_growth(trace, cause, rate):
             for census in (each for each in process.censuses if each.step_kind == kind):
                 fill = {"length": census.step, "limit": 200_000} if cause == "limited" else {}
                 census.owners["added"] = Weighed(cause, {"heap": rate * census.step}, **fill)
+                if cause == "log" and (gathered := census.owners.get("gathered")):
+                    gathered.amounts["heap"] += rate * census.step
     return trace
 
 

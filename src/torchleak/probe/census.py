@@ -38,7 +38,7 @@ def take_census(counter: StepCounter, depth: Depth) -> Census:
         with inspecting():
             yield dict(limited_containers(weighed))
             if counter.step_kind.loop and counter.step_kind.source not in TRAINING:
-                yield {"gathered": gathered_in_variables(counter.step)}
+                yield {"gathered": gathered_in_variables(counter.step, weighed)}
             if depth != "containers":
                 logs = [log for log in _find_logs() if id(log) not in weighed]
                 yield {"log": _estimate(logs, weighed) if IS_DARWIN else _empty(logs)}

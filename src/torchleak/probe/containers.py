@@ -44,7 +44,7 @@ def limited_containers(inside: set[int]) -> Iterator[tuple[str, Weighed]]:
     return iter(heaviest[:_MOST_CONTAINERS])
 
 
-def gathered_in_variables(steps: int) -> Weighed:
+def gathered_in_variables(steps: int, weighed: set[int]) -> Weighed:
     """The lists and dicts that the program's running functions name, directly or as attributes."""
     named: list[Any] = []
     frame: FrameType | None = sys._getframe()
@@ -57,7 +57,10 @@ def gathered_in_variables(steps: int) -> Weighed:
     found = {id(each): each for each in named if issubclass(type(each), (list, dict, deque))}
     # One that is far longer than the loop was there before it, and would be slow to weigh.
     filled = (c for c in found.values() if len(gc.get_referents(c)) <= _MOST_IN_A_STEP * steps)
-    return Weighed("gathered", weigh([item for c in filled for item in owned_objects(c)])[0])
+    return Weighed(
+        "gathered",
+        weigh([item for c in filled if id(c) not in weighed for item in owned_objects(c)])[0],
+    )
 
 
 def _items_in_a_pass(loading: Any) -> int:

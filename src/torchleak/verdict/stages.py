@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Iterable
 
 from torchleak.trace.counters import live_bytes
-from torchleak.trace.model import Limits, ProcessTrace, Series, Trace
+from torchleak.trace.model import Census, Limits, ProcessTrace, Series, Trace
 from torchleak.trace.steps import SOURCES, TRAINING, Loop, LoopProgress
 from torchleak.verdict import thresholds as limit
 
@@ -51,15 +51,22 @@ class Stage:
 
     @property
     def gathers(self) -> bool:
-        """Most of its growth was found in lists and dicts that its own variables name."""
-        steps, live = self.lead.samples["step"], live_bytes(self.lead.samples)
-        weighed = [(0, live[0])] + [
-            (sum(census.owners["gathered"].amounts.values()), live[bisect_left(steps, census.step)])
-            for census in self.process.censuses
-            if census.step_kind == self.lead.step_kind and "gathered" in census.owners
-        ]
-        (held_before, before), (held, after) = weighed[-2:] if len(weighed) > 1 else weighed * 2
-        return held - held_before > (after - before) / 2 > 0
+        """Most of its unexplained growth is in lists and dicts that its own variables name."""
+        kind, steps = self.lead.step_kind, self.lead.samples["step"]
+        taken = [c for c in self.process.censuses if c.step_kind == kind and "gathered" in c.owners]
+        if not taken:
+            return False
+        before, after = [Census(kind, 0, {}), *taken][-2:]
+        gains = dict.fromkeys(("gathered", "limited", "dataset", "log", "records"), 0)
+        for key, owner in after.owners.items():
+            if key in before.owners or key == "gathered":
+                was = before.owners[key].amounts if key in before.owners else {}
+                gains[owner.cause] += sum(owner.amounts.values()) - sum(was.values())
+        logged = gains["log"] * (gains["log"] <= limit.LOG_BYTES * (after.step - before.step))
+        live = live_bytes(self.lead.samples)
+        grown = live[bisect_left(steps, after.step)] - live[bisect_left(steps, before.step)]
+        unexplained = grown - gains["limited"] - gains["dataset"] - logged
+        return gains["gathered"] - logged > unexplained / 2 > 0
 
     def current_pass(self) -> LoopProgress | None:
         """The innermost that may be followed by another, as an epoch's batches are."""
