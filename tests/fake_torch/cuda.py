@@ -60,7 +60,7 @@ def memory_reserved(gpu):
     return live[0]
 
 
-max_memory_reserved = memory_allocated = memory_reserved
+max_memory_reserved = max_memory_allocated = memory_allocated = memory_reserved
 
 
 def synchronize(gpu):

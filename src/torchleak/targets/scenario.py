@@ -49,7 +49,7 @@ def read_scenario(path: Path, source: str, tree: ast.Module, *, catalogued: bool
     except (TypeError, ValueError) as error:
         raise UsageError(
             f"{path.name}: VARIANTS, SIZES and DEVICES must be dicts or lists of names, and "
-            f"UPSTREAM a dict or a link ({error}); see docs/architecture.md"
+            f"UPSTREAM a dict or a link ({error}); see docs/scenarios.md"
         ) from None
 
 
