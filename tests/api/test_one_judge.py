@@ -30,7 +30,7 @@ def fit():
     for n in range(400):
         torch.autograd.backward(None); buffer.append(bytearray(9000)); history.append(n / 3)
 report = torchleak.check(fit)
-print(report.verdict, *sorted({a["cause"] for a in report.allowances} - {"records"}))
+print(report.verdict, *sorted(set(a["cause"] for a in report.allowances).difference(["records"])))
 """
 
 

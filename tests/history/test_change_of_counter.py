@@ -28,8 +28,8 @@ BLIND = {"details": {"blind_counter": "heap"}}
 )
 def test_only_a_fault_that_would_have_shown_is_fixed(before, its_fields, after, is_fix):
     records = {
-        "2.9.1": record("2.9.1", before, "torch_load_repeat", **its_fields),
-        "2.10.0": record("2.10.0", after, "torch_load_repeat", **BLIND),
+        "2.9.1": record("2.9.1", before, **its_fields),
+        "2.10.0": record("2.10.0", after, **BLIND),
     }
     evidence = Evidence(list(records), {release: observe(r) for release, r in records.items()})
     assert evidence.ranges() == [Span(["2.9.1"], None, "2.10.0" if is_fix else None)]

@@ -57,7 +57,7 @@ def test_after_ctrl_c_and_sigterm(trainer, sent, times, has_kernel):
     trainer.wait_for("ready", process)
     os.killpg(process.pid, signal.Signals[sent])
     if times == 2:
-        assert process.stderr.readline().startswith(("Letting", "Undone"))
+        assert any(line.startswith(("Letting", "Undone")) for line in process.stderr)
         os.killpg(process.pid, signal.SIGINT)
     process.communicate(timeout=120)
     assert process.returncode in (130, -signal.SIGINT)

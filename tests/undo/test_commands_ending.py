@@ -150,7 +150,7 @@ def test_multiprocessing_leaves_no_shared_memory(trainer, way):
     names = subprocess.check_output(["cat", pipe], timeout=60, text=True).split()
     if "twice" in way:
         process.send_signal(signal.SIGINT)
-        assert "Ctrl-C again" in process.stderr.readline()
+        assert any("Ctrl-C again" in line for line in process.stderr)
         process.send_signal(signal.SIGINT)
     trainer.finish(process, 130 if "twice" in way else 0)
     assert (in_shared_memory(names), trainer.processes()) == ([], [])

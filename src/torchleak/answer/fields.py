@@ -25,11 +25,12 @@ class Answer:
     detection_limit_bytes: int | None = None
     stranded_bytes: int | None = None
     plateau_bytes: int | None = None
-    resident_bytes_per_step: int | None = None
     growth: dict[str, float] = field(default_factory=dict)
     """Per step, for every counter that still grows."""
+    device: str = "cpu"
     curve: list[tuple[int, int]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    resident_bytes_per_step: int | None = None
 
 
 def answer(trace: Trace, verdict: Verdict) -> Answer:
@@ -51,10 +52,11 @@ def answer(trace: Trace, verdict: Verdict) -> Answer:
         round(plateau.size)
         if plateau and (plateau.cache_rate or counter in BYTE_COUNTERS)
         else None,
-        _resident_rate(verdict),
         {name: round(each, 3) for name, each in (tolerated | verdict.growth).items()},
+        trace.header.get("device", "cpu"),
         curve(verdict, counter),
         [*trace.notes, *notes_on(trace, verdict, counter)],
+        _resident_rate(verdict),
     )
 
 

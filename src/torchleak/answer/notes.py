@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from torchleak.answer.reasons import amount, describe_allowance, describe_step, option
+from torchleak.answer.reasons import amount, describe_allowance, describe_step, option, reason
 from torchleak.support.units import format_bytes
 from torchleak.trace.counters import COUNTERS, Samples, live_bytes
 from torchleak.trace.model import ProcessTrace, Series, Trace
@@ -34,8 +34,7 @@ def notes_on(trace: Trace, verdict: Verdict, counter: str | None) -> Iterator[st
             yield from _about_host(verdict, series.samples)
         yield from process.notes
     ending, is_checked = trace.ending, observer == "check"
-    is_the_reason = verdict.failure or ending.exhaustion or verdict.steps < limit.MIN_STEPS
-    if ending.reason and not is_the_reason:
+    if ending.reason and not ending.exhaustion and ending.reason not in reason(trace, verdict):
         yield f"It ended early: {ending.reason}."
     has_run_out = ending.exhaustion and ending.exhaustion.resource != "descriptors"
     if is_checked and has_run_out and verdict.outcome != "leak":

@@ -133,8 +133,10 @@ def _describe_growth(trace: Trace, verdict: Verdict, fault: Fault) -> str:
         caught = caught_errors(verdict.process)
         errors = f"{caught:,} out-of-memory error{'s' * (caught > 1)}"
         when = f"when it filled the device, after which the program caught {errors}"
-    elif ending.exhaustion or ending.how == "failed":
-        when = f"when it {ending.exhaustion.message if ending.exhaustion else 'failed'}"
+    elif ending.exhaustion:
+        when = f"when it {ending.exhaustion.message}"
+    elif ending.how == "failed":
+        when = f"when it failed ({ending.reason})"
     elif fault.evidence != "steady":
         return f"each of the last {fault.evidence} kept as much as the one before: {rates} a step"
     else:

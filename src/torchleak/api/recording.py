@@ -45,7 +45,14 @@ class Recording(contextlib.ExitStack):
         process = ProcessTrace(**{**vars(self.process), "series": self.table.series()})
         processes = [process] if process.series else []
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return Trace(self._policy, Room(memory), memory, processes=processes, ending=self._ending)
+        return Trace(
+            self._policy,
+            Room(memory),
+            memory,
+            processes=processes,
+            ending=self._ending,
+            header={"device": self.device_name},
+        )
 
     def read(self, counter: StepCounter, release: Callable[[], object] | None = None) -> bool:
         if reading := (self._sampler or self._open_sampler()).sample(counter, release):
@@ -63,7 +70,7 @@ class Recording(contextlib.ExitStack):
         if self.device_name is None:
             self.device_name = device_in_use()
             self.device = open_device(self.device_name)
-        host = self.enter_context(contextlib.closing(open_host()))
+        self.host = host = self.enter_context(contextlib.closing(open_host()))
         host.calibrate()
         self.process.device, self.process.notes = self.device_name, tuple(host.notes)
         _hosts.append(host)

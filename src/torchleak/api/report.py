@@ -36,7 +36,6 @@ class Holder:
 class Report(Answer):
     """The fields of `torchleak check --json`. `str()` gives them as text."""
 
-    device: str = "cpu"
     faults: list[dict[str, Any]] = field(default_factory=list)
     allowances: list[dict[str, Any]] = field(default_factory=list)
     step_source: str | None = None
@@ -85,7 +84,6 @@ def make_report(trace: Trace, verdict: Verdict) -> Report:
     source = "function" if source == "scenario" else source
     return Report(
         **fields,
-        device=verdict.process.device,
         step_source=source,
         processes=[describe_process(trace, verdict, verdict) | {"step_source": source}],
     )

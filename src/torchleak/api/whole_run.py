@@ -103,7 +103,7 @@ class WholeRun(Recording):
         self._next_look, trace = counter.step + counter.step // 4, self.trace()
         process = trace.processes[0]
         if depth := census_due(trace, process):
-            process.censuses.append(take_census(counter, depth))
+            process.censuses.append(take_census(counter, depth, self.host))
         if not self._holders and counter.step >= self._next_suspicion:
             self._next_suspicion = 2 * counter.step
             if (verdict := judge(trace)).outcome == "leak":

@@ -79,8 +79,7 @@ def unsupported(request: Request, release: str | None, reason: str) -> Result:
 def record_of(trace: Trace, verdict: Verdict) -> Record:
     process = verdict.process
     return Record(
-        **trace.header,
-        **vars(answer(trace, verdict)),
+        **trace.header | vars(answer(trace, verdict)),
         peak_host_bytes=process.peak_host_bytes if process else None,
         peak_device_bytes=process.peak_device_bytes if process else None,
         details=details(trace, verdict),

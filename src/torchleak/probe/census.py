@@ -15,7 +15,7 @@ from itertools import compress
 from typing import Any, Callable, Dict, Iterator
 
 from torchleak.probe.containers import gathered_in_variables, limited_containers
-from torchleak.probe.host import open_host
+from torchleak.probe.host import Host, open_host
 from torchleak.probe.libc import IS_DARWIN
 from torchleak.probe.objects import all_objects, inspecting, malloc_bytes, owned_objects, weigh
 from torchleak.probe.sampler import StepCounter
@@ -30,7 +30,7 @@ _LONGEST_STRING, _DEEPEST = 256, 3
 _LONGEST_SECONDS = 60
 
 
-def take_census(counter: StepCounter, depth: Depth) -> Census:
+def take_census(counter: StepCounter, depth: Depth, host: Host) -> Census:
     """In a fork, which may take objects apart and leaves no traces in the heap."""
 
     def weigh_all() -> Iterator[_Owners]:
@@ -45,7 +45,7 @@ def take_census(counter: StepCounter, depth: Depth) -> Census:
             if depth == "records":
                 yield {"records": Weighed("records", {"heap": _record_bytes(weighed)})}
 
-    parts = _in_place(weigh_all) if IS_DARWIN else _in_a_fork(weigh_all)
+    parts = _in_place(weigh_all, host) if IS_DARWIN else _in_a_fork(weigh_all)
     owners = {key: owner for part in parts for key, owner in part.items()}
     return Census(counter.step_kind, counter.step, owners, has_worked=bool(parts))
 
@@ -77,9 +77,9 @@ def _in_a_fork(weigh_all: Callable[[], Iterator[_Owners]]) -> list[_Owners]:
     return parts
 
 
-def _in_place(weigh_all: Callable[[], Iterator[_Owners]]) -> list[_Owners]:
+def _in_place(weigh_all: Callable[[], Iterator[_Owners]], host: Host) -> list[_Owners]:
     """Where a process that has used Metal must not fork."""
-    was_frozen = gc.get_freeze_count()
+    was_frozen, resident = gc.get_freeze_count(), host.memory()["resident"]
     try:
         return list(weigh_all())
     except RuntimeError:  # another thread changed a container meanwhile
@@ -87,6 +87,7 @@ def _in_place(weigh_all: Callable[[], Iterator[_Owners]]) -> list[_Owners]:
     finally:
         if was_frozen:
             gc.freeze()
+        host.probes_resident += host.memory()["resident"] - resident
 
 
 def _empty(logs: list[Any]) -> Weighed:

@@ -60,7 +60,8 @@ class DarwinHost(Host):
     def memory(self) -> dict[str, int]:
         statistics = _MallocStatistics()
         LIBC.malloc_zone_statistics(None, ctypes.byref(statistics))  # no zone means all zones
-        return {"heap": statistics.size_in_use, "resident": footprint(os.getpid())}
+        resident = footprint(os.getpid()) - self.probes_resident
+        return {"heap": statistics.size_in_use, "resident": resident}
 
     def handles(self) -> dict[str, int]:
         task = _TaskInfo()

@@ -21,6 +21,8 @@ class Host(ABC):
         self.details: dict[str, str] = {}
         self.measured_apart: Collection[int] = ()
         """Descendants that have verdicts of their own."""
+        self.probes_resident = 0
+        """Pages that the probe has touched in the process itself, which are left out."""
         self._bytes_at_fork = 0
         self._inherited: dict[int, int] = {}
 

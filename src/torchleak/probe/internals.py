@@ -46,7 +46,7 @@ class PrivateName(NamedTuple):
         return self.get()(*args, **kwargs)
 
 
-without_torch_overrides = PrivateName("torch._C", "DisableTorchFunction")
+_disable_torch_function = PrivateName("torch._C", "DisableTorchFunction")
 when_cuda_starts = PrivateName("torch.cuda", "_lazy_call")
 cuda_statistics = PrivateName("torch._C", "_cuda_memoryStats")
 current_gpu = PrivateName("torch._C", "_cuda_getDevice")
@@ -64,6 +64,11 @@ dispatch_mode_class = PrivateName("torch.utils._python_dispatch", "TorchDispatch
 # The two halves of an import, in CPython.
 find_module_spec = PrivateName("_frozen_importlib", "_find_spec")
 load_module = PrivateName("_frozen_importlib", "_load_unlocked")
+
+
+def without_torch_overrides() -> Any:
+    """A context in which a tensor subclass's `__torch_function__` is not called."""
+    return (_disable_torch_function.get() or contextlib.nullcontext)()
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:

@@ -53,8 +53,7 @@ def collector_paused() -> Iterator[None]:
 @contextlib.contextmanager
 def inspecting() -> Iterator[None]:
     """Turns off collections, warnings and tensor subclasses' overrides. Unfreezes every object."""
-    overrides_off = without_torch_overrides.get() or contextlib.nullcontext
-    with collector_paused(), warnings.catch_warnings(), overrides_off():
+    with collector_paused(), warnings.catch_warnings(), without_torch_overrides():
         gc.unfreeze()
         warnings.simplefilter("ignore")
         yield

@@ -148,7 +148,7 @@ class Measurement(Observer):
         with self._sampler.waiting.for_the_probe():
             reply = self.channel.ask(reading)
             if reply.action == "census":
-                reply = self.channel.ask(CensusTaken(take_census(counter, reply.depth)))
+                reply = self.channel.ask(CensusTaken(take_census(counter, reply.depth, self._host)))
         self._host.measured_apart = reply.measured_apart
         return reply.action != "stop"
 

@@ -13,8 +13,6 @@ _MUCH = 64 * MIB
 
 
 def notes_on_leftovers(device: Device) -> tuple[str, ...]:
-    if not hasattr(torch, "_C"):
-        return ()
     alive = live_tensors()
     with without_torch_overrides():
         on_host = (item for item in alive if not counter_of(item).startswith("device"))
