@@ -12,7 +12,7 @@ def step():
     kept.append(bytearray(1500))
     pending.append(bytearray(50_000))
     if len(pending) == 550: pending.clear()
-report = torchleak.check(step, budget=60)
+report = torchleak.check(step, device="cpu", budget=60)
 print(report.verdict, round(report.bytes_per_step, -2))
 """
 RUNS_OUT = """
@@ -20,7 +20,7 @@ calls = 0
 def step():
     global calls
     if (calls := calls + 1) == {}: raise MemoryError("mine")
-try: torchleak.check(step)
+try: torchleak.check(step, device="cpu")
 except MemoryError as error: print(error)
 """
 FIT = """
@@ -29,7 +29,7 @@ buffer, history = collections.deque(maxlen={}), []
 def fit():
     for n in range(400):
         torch.autograd.backward(None); buffer.append(bytearray(9000)); history.append(n / 3)
-report = torchleak.check(fit)
+report = torchleak.check(fit, device="cpu")
 print(report.verdict, *sorted(set(a["cause"] for a in report.allowances).difference(["records"])))
 """
 
