@@ -94,7 +94,7 @@ def findings(verdict: Verdict) -> dict[str, list[dict[str, Any]]]:
     allowances = [
         {"cause": each.cause, "counter": each.counter, "bytes_per_step": round(each.rate)}
         for each in verdict.allowances
-        if each.rate >= 1 and not verdict.failure
+        if each.is_notable and not verdict.failure
     ]
     return {"faults": faults, "allowances": allowances}
 

@@ -99,7 +99,7 @@ def _about_other_findings(verdict: Verdict, series: Series) -> Iterator[str]:
             is_told = allowance.cause in ("log", "tolerated") or (
                 allowance.limit and verdict.faults
             )
-            if is_told and allowance.rate >= 1:
+            if is_told and allowance.is_notable:
                 yield f"Not counted: {describe_allowance(verdict, allowance)}."
 
 

@@ -72,7 +72,7 @@ def reason(trace: Trace, verdict: Verdict) -> str:
 
 def main_allowance(verdict: Verdict) -> Allowance | None:
     """The one that a verdict with nothing else to say is about."""
-    spoken_of = (a for a in verdict.allowances if a.rate >= 1 and a.cause != "segments")
+    spoken_of = (a for a in verdict.allowances if a.is_notable and a.cause != "segments")
     return max(spoken_of, key=lambda a: (a.cause == "tolerated", a.rate), default=None)
 
 

@@ -62,6 +62,10 @@ class Allowance:
     """Of a container, in entries."""
     full_bytes: int = 0
 
+    @property
+    def is_notable(self) -> bool:
+        return self.counter in BYTE_COUNTERS and self.rate >= 1
+
 
 @dataclass(frozen=True)
 class Doubt:

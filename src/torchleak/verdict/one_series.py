@@ -172,10 +172,15 @@ def _beyond_tolerance(
     most: float, faults: list[Fault], doubts: list[Doubt], rest: Unexplained, kept: dict[str, Kept]
 ) -> tuple[list[Fault], list[Doubt]]:
     """Descriptors, threads and stranded memory are no bytes a step, so nothing covers them."""
-    passed = [fault for fault in faults if 0 < fault.bytes_per_step <= most]
-    passed = [fault for fault in passed if fault.evidence != "device_filled"]
+
+    def covers(counter: str, rate: float) -> bool:
+        if counter == "python_objects":
+            return rate * limit.LARGEST_POOLED_OBJECT <= most
+        return counter in BYTE_COUNTERS and 0 < round(rate) <= most
+
+    passed = [f for f in faults if covers(f.counter, f.rate) and f.evidence != "device_filled"]
     rates = {doubt: kept[doubt.counter or ""].trend.rate for doubt in doubts}
-    settled = [d for d in doubts if d.counter in BYTE_COUNTERS and 0 < rates[d] <= most]
+    settled = [doubt for doubt in doubts if covers(doubt.counter or "", rates[doubt])]
     rest.allowances += [Allowance("tolerated", f.counter, f.rate, f.kind) for f in passed]
     rest.allowances += [
         Allowance("tolerated", d.counter or "", rates[d], "unsure") for d in settled

@@ -64,6 +64,8 @@ PLATEAU_OVER_CAP = 2
 """The cap only ends a trial, so a container that needs somewhat more may still fit in real use."""
 HEAP_PER_SEGMENT = KIB
 """The host's records, in the allocator and the driver, of one segment of device memory."""
+LARGEST_POOLED_OBJECT = 512
+"""Python's own pools hold objects up to this size, which can be counted but not weighed."""
 TRICKLE_BYTES, TRICKLE_STEPS = 512, 50
 """Frameworks warm up in uneven trickles for hundreds of steps. That is no cause for doubt."""
 FIRST_CENSUS, CENSUS_FACTOR, STALE_CENSUS = 8, 4, 0.75
