@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -46,6 +48,14 @@ def test_it_has_the_runs_exit_code_and_json_and_takes_another_tolerance(call):
     assert ([each["cause"] for each in answer["allowances"]], len(answer["undone"])) == (["log"], 1)
     assert "cycle 8" in call("replay", "saved", "--tolerate=4KiB")[1]
     assert call("replay", "saved", "--tolerate=1MiB")[0] == 0
+
+
+def test_a_check_says_how_long_it_can_take_and_shows_its_progress(fake_torch):
+    Path("train.py").write_text("import time, torch\nwhile True: time.sleep(0.01); torch.empty(1)")
+    command = [sys.executable, "-m", "torchleak", "check", "train.py", "--budget=6", "--python"]
+    said = subprocess.run([*command, sys.executable], capture_output=True, text=True).stderr
+    assert said.startswith("Following its steps for 6 s; for at most 78 s")
+    assert re.search(r"\d s of at most 78: \d+ steps, so far clean", said)
 
 
 def test_a_failed_run_is_saved_without_its_secrets(call):

@@ -48,7 +48,7 @@ def use_environment(
         entry = _entry(version, build, python)
         fill = partial(_build_release, entry, version, build, python)
         manifest = held.enter_context(_use(entry, f"torch {version}", fill))
-        if numpy and (requirements or manifest.packages.get("numpy") != numpy):
+        if numpy and manifest.packages.get("numpy") != numpy:
             requirements = [*requirements, f"numpy=={numpy}"]
         interpreter = Interpreter(entry.python, build, version, loader_variables(version))
         if requirements:

@@ -15,7 +15,7 @@ from torchleak.protocol.messages import (
     Reading,
     ScriptEnded,
 )
-from torchleak.support.progress import log
+from torchleak.support.progress import OnceLog, log
 from torchleak.trace.model import ProcessTrace, Series
 from torchleak.verdict.judge import judge
 from torchleak.verdict.stages import current_stage
@@ -32,6 +32,7 @@ _SILENT_SECONDS = 2.0
 # A decision that takes longer than this is followed by ten times as long without one.
 _DEAR_SECONDS = 0.002
 _SECONDS_BETWEEN_NEWS = 5.0
+_ANNOUNCED = OnceLog()
 
 
 class TraceSupervisor(Supervisor):
@@ -52,7 +53,7 @@ class TraceSupervisor(Supervisor):
         super().begin(server)
         if self.request.target.kind != "scenario":
             policy = self.trace.policy
-            log.info(
+            _ANNOUNCED.say(
                 f"Following its steps for {policy.limits.budget:g} s; for at most "
                 f"{longest_seconds(policy):g} s if set-up, an epoch or a doubt is worth the wait. "
                 "A busy machine, --min-steps and a search for holes in the heap add to that."
