@@ -236,3 +236,9 @@ def test_a_busy_machine_takes_no_steps_from_the_budget(slowdown):
 def test_a_tiny_leak_takes_no_blame_for_running_out():
     ran_out = Exhaustion("host", "ran out")
     assert judged(first(600, heap=lambda step: 64 * step), "ended", ran_out).verdict == "error"
+
+
+@pytest.mark.parametrize(("stop", "verdict"), [("ended", "bounded"), ("budget", "inconclusive")])
+def test_a_jump_at_the_last_batch_is_final_only_if_the_program_has_ended(stop, verdict):
+    samples = first(27, mapped=lambda step: 512 * KIB * (step >= 26))
+    assert judged(samples, stop, source="backward").verdict == verdict

@@ -21,7 +21,7 @@ class WaitingTime:
 
     def __init__(self) -> None:
         self._seconds = self._for_the_probe = self._looked_at = 0.0
-        self._queued: dict[int, float] = {}
+        self._figures: dict[int, tuple[float, float]] = {}
 
     def microseconds(self) -> int:
         if time.monotonic() - self._looked_at >= _SECONDS_BETWEEN_LOOKS:
@@ -36,15 +36,21 @@ class WaitingTime:
 
     def _waited_since_last_look(self) -> float:
         """This thread's wait, and that of the slowest thread or child, for which it waits too."""
-        before, self._queued = self._queued, dict(_queued_seconds())
+        before, self._figures = self._figures, dict(_running_and_queued())
         began, self._looked_at = self._looked_at, time.monotonic()
-        waits = {task: now - before.get(task, now) for task, now in self._queued.items()}
-        waited = waits.pop(threading.get_native_id(), 0.0) + max(waits.values(), default=0.0)
-        waited, self._for_the_probe = waited + self._for_the_probe, 0.0
-        return min(waited, _MOST_WAITING * (self._looked_at - began))
+        since = {
+            task: (ran - before[task][0], queued - before[task][1])
+            for task, (ran, queued) in self._figures.items()
+            if task in before
+        }
+        ran, waited = since.pop(threading.get_native_id(), (0.0, 0.0))
+        waited += self._for_the_probe + max((queued for _, queued in since.values()), default=0.0)
+        self._for_the_probe, passed = 0.0, self._looked_at - began
+        return max(0.0, min(waited, passed - ran, _MOST_WAITING * passed))
 
 
-def _queued_seconds() -> Iterator[tuple[int, float]]:
+def _running_and_queued() -> Iterator[tuple[int, tuple[float, float]]]:
+    """In seconds, for each thread and each child."""
     tasks: list[int] = []
     with contextlib.suppress(OSError):
         tasks += () if IS_DARWIN else map(int, os.listdir("/proc/self/task"))
@@ -53,4 +59,5 @@ def _queued_seconds() -> Iterator[tuple[int, float]]:
         with contextlib.suppress(OSError), open(
             f"/proc/{task}/task/{task}/schedstat", "rb", 0
         ) as f:
-            yield task, int(f.read(128).split()[1]) / 1e9
+            ran, queued, _ = map(int, f.read(128).split())
+            yield task, (ran / 1e9, queued / 1e9)

@@ -21,6 +21,7 @@ from torchleak.verdict.passes import (
     kept_in_troughs,
     select,
     usual_fall,
+    without_a_last_jump,
 )
 from torchleak.verdict.trend import Shape, assess, late_gain, late_rate
 
@@ -112,6 +113,8 @@ def _what_is_kept(
             found = Kept(assess(steps, values, scale))
             if found.trend.shape is not Shape.GROWING and not series.step_kind.is_repeated:
                 found = kept_in_jumps(steps, values, scale, goes_on=goes_on) or found
+                if process.stop == "ended" and trace.ending.how == "well":
+                    found = without_a_last_jump(found, values)
         kept[name] = found
     # Each thread reserves a stack that it barely touches.
     if "threads" in kept and "mapped" in kept:

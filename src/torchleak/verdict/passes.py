@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from statistics import median
 from typing import Literal, Sequence
@@ -122,6 +122,16 @@ def kept_in_jumps(
     if not goes_on or gain < limit.JUMP_OVER_NOISE * noise:
         return None
     return Kept(Trend(Shape.UNSURE, scale.floor, gain / max(1, last - before)), "jumps", (), gain)
+
+
+def without_a_last_jump(kept: Kept, values: Sequence[int]) -> Kept:
+    """For a program that has ended: one jump, as for a last batch of another size, was its last."""
+    late = values[len(values) // 2 :]
+    jump = max(later - earlier for earlier, later in zip(late, late[1:]))
+    is_one_jump = 0 < limit.ALL_IN_ONE * (late[-1] - late[0]) <= jump <= 2 * (late[-1] - late[0])
+    if kept.trend.shape is not Shape.UNSURE or not is_one_jump:
+        return kept
+    return Kept(replace(kept.trend, shape=Shape.SETTLED, rate=0.0))
 
 
 def _pick(values: Sequence[int], rows: Sequence[int]) -> list[int]:

@@ -48,6 +48,8 @@ FIRST_PASS_SHARE = 0.2
 """The first pass keeps its warm-up. More than this share of its climb is a doubt."""
 OVERDUE = 1.2
 """Jumps have stopped once the pause since the last is this many times the gap before it."""
+ALL_IN_ONE = 0.9
+"""A rise of which one jump is this share is that jump."""
 JUMP_OVER_NOISE = 3
 """Inputs of changing size move a counter up and down. A jump stands this far out of that."""
 
