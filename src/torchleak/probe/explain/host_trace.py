@@ -25,7 +25,9 @@ from torchleak.protocol.messages import Failed, Progress
 # of them at each mark, holding a block whose size tells which mark it is.
 _SNAPSHOT_MILLISECONDS = 20
 _PAUSE_SECONDS = 0.12
-_MARKER_BYTES = 77_003
+# A mark is a block of an unlikely size. Its stack cannot tell: memray sees no frames inside a trace
+# function, which is where a loop's steps end.
+_MARKER_BYTES = 770_003
 
 # Symbols are slow to look up, so only the stacks that grew most get native frames.
 _STACKS_WITH_NATIVE_FRAMES = 200
@@ -145,7 +147,7 @@ class HostTracer(MarkedInspector):
         for record in records:
             for interval in record.intervals:
                 number = interval.n_bytes - _MARKER_BYTES - sys.getsizeof(b"")
-                if 0 <= number < len(self.marks) and _made_here(record):
+                if 0 <= number < len(self.marks):
                     snapshots[self.marks[number]] = interval.allocated_before_snapshot
         return dict(sorted(snapshots.items()))
 
@@ -171,10 +173,6 @@ def keep_backward_on_this_thread() -> None:
     """A device's backward pass has a thread of its own, whose stack has no line of the user's."""
     if hasattr(torch.autograd, "set_multithreading_enabled"):
         torch.autograd.set_multithreading_enabled(False).__enter__()
-
-
-def _made_here(record: Any) -> bool:
-    return [frame[:2] for frame in record.stack_trace()[:1]] == [("mark", __file__)]
 
 
 def _native_frames(record: Any) -> list[Frame]:
