@@ -87,14 +87,14 @@ def test_cuda_is_not_started_and_torchs_own_questions_do_not_count(with_gpu, rea
 @pytest.mark.parametrize(("source", "device"), [(USUAL_IDIOM, "cuda"), (ON_THE_HOST, "cpu")])
 def test_peak_is_of_the_device_in_use(with_gpu, monkeypatch, has_driver, source, device):
     monkeypatch.setattr(measure, "may_have_cuda", lambda: has_driver)
-    peak = measure.find_peak(request_for(source), measure.room_on("auto", GIB, None), with_gpu)
+    peak = measure.find_peak(request_for(source), measure.capacity_on("auto", GIB, None), with_gpu)
     assert (peak.request.device, peak.fits) == (device, True), peak.failure
     assert peak.room.context == (32 * MIB if device == "cuda" else 0)
 
 
 def test_a_first_request_that_is_refused_does_not_fit_on_the_gpu(with_gpu):
     request = request_for("torch.empty(1 << 29, device='cuda')")
-    peak = measure.find_peak(request, measure.room_on("auto", GIB, None), with_gpu)
+    peak = measure.find_peak(request, measure.capacity_on("auto", GIB, None), with_gpu)
     assert (peak.request.device, peak.fits) == ("cuda", False)
 
 
@@ -110,7 +110,7 @@ def test_a_capacity_leaves_the_current_gpu_and_the_idle_ones_alone(with_gpu):
         torch.nn.Linear(8, 8).cuda()(torch.ones(8, device="cuda"))
         assert limited == [0]
     """)
-    peak = measure.find_peak(request, measure.Room(GIB), with_gpu, device="cuda")
+    peak = measure.find_peak(request, measure.Capacity(GIB), with_gpu, device="cuda")
     assert (peak.failure, peak.fits) == (None, True)
 
 

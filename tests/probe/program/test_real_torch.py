@@ -68,7 +68,7 @@ def test_the_compiler_makes_the_same_graphs(check, real_python, leak):
     subprocess.run([real_python, "train.py"], check=True)
     alone = Path("graphs").read_text()
     Path("graphs").unlink()
-    answer = check("train.py", "--python", real_python, leak=leak)
+    answer = check("train.py", "--python", real_python, "--keep-writes", leak=leak)
     assert (answer["code"], Path("graphs").read_text()) == (int(leak), alone), answer
 
 
