@@ -57,6 +57,7 @@ class LoopProgress:
     loop: Loop | None
     seconds_left: float | None
     """None where its length is not known."""
+    share_done: float | None = None
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ class Allowance:
 
     @property
     def is_notable(self) -> bool:
-        return self.counter in BYTE_COUNTERS and self.rate >= 1
+        return self.counter in BYTE_COUNTERS and self.rate >= BYTE_COUNTERS[self.counter].floor / 2
 
 
 @dataclass(frozen=True)

@@ -134,8 +134,9 @@ def _prepares(earlier: Stage, later: Stage) -> bool:
     (source, steps), (earlier_source, earlier_steps) = later.lead.rank, earlier.lead.rank
     if source > earlier_source:
         return True
-    if not later.has_ended and later.seconds_left:
-        steps += round(steps * later.seconds_left / (later.lead.times[-1] - later.lead.times[0]))
+    if not later.has_ended:
+        shares = (each.share_done for each in later.process.running if each.loop == later.loop)
+        steps = round(steps / (next(shares, None) or 1))
     is_same_loop = later.loop and earlier.loop and later.loop.line == earlier.loop.line
     is_as_long = min(steps, earlier_steps) >= limit.LIKE_STEPS * max(steps, earlier_steps)
     return not (is_same_loop or (is_as_long and source == earlier_source)) and earlier.gathers

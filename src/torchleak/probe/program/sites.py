@@ -182,6 +182,8 @@ def _defines(statement: ast.stmt) -> bool:
 
 
 def _is_work(node: ast.AST) -> bool:
+    if isinstance(node, ast.Return):  # the caller goes on with the value
+        return node.value is not None and not isinstance(node.value, ast.Constant)
     return isinstance(node, ast.Call) and not hasattr(builtins, getattr(node.func, "id", "."))
 
 

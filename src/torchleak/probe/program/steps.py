@@ -44,7 +44,7 @@ class RunningLoop:
     def progress(self, now: float) -> LoopProgress:
         pace = (now - self._started) / (self.done - 2) if self.done > 2 else 0.0
         left = None if self.length is None else pace * max(0, self.length - self.done)
-        return LoopProgress(self.loop, left)
+        return LoopProgress(self.loop, left, self.done / self.length if self.length else None)
 
 
 class _Thread(threading.local):
