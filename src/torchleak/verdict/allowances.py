@@ -73,13 +73,16 @@ def _subtract_weighed(
             most = {"log": limit.LOG_BYTES, "records": limit.RECORD_BYTES}.get(owner.cause)
             if not curve.is_worth_subtracting or (most and curve.rate > most):
                 continue
-            rate = 0.0 if curve.is_full else curve.rate * per_own_step
+            is_full = curve.is_full or 0 < curve.full <= curve.at(places[-1])
+            rate = 0.0 if is_full else curve.rate * per_own_step
             allowance = Allowance(owner.cause, counter, rate, owner.name, owner.limit, curve.full)
             if owner.limit and (trace.ending.exhaustion or 0 < largest < curve.full):
-                rest.too_large += [allowance] * (not curve.is_full)
+                rest.too_large += [allowance] * (not is_full)
                 continue
             amounts = list(map(curve.at, places))
             error = curve.error * per_own_step
+            if is_full:  # its weight can be off by only so much in all, however long the run is
+                error *= min(1, 2 * curve.full / max(1, curve.rate * places[-1]))
             if weighed_in is not series:
                 error += limit.BORROWED_RATE_ERROR * rate
             rest.allowances.append(allowance)
