@@ -1,6 +1,7 @@
 """Runs a workload again with its own allocator settings, to look for holes and try the remedy."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 
 from torchleak.answer.notes import MMAP_THRESHOLD
@@ -17,10 +18,9 @@ from torchleak.verdict.model import Verdict
 Run = Callable[[Task, Supervisor], None]
 
 _MOST_BYTES = 512 * MIB
-# Whether holes go on depends on how the heap lies, which differs from one start of Python to the
-# next. For a program that always has them when it runs alone, they do in about two starts of five.
-_TRIES, _TRIES_IF_PRONE = 1, 10
-_RUN_VARIABLE = "TORCHLEAK_PLAIN_RUN"  # a scenario would otherwise be forked from the same Python
+# Whether holes go on depends on how the heap lies, and the probe's own start changes that. The
+# second layout provokes them, and so shows whether more are worth a try.
+_LAYOUTS, _LAYOUTS_IF_PRONE = 2, 10
 # glibc maps larger blocks on their own, and no longer raises the threshold as they are freed.
 _THRESHOLDS = (128 * KIB, 16 * KIB)
 
@@ -36,16 +36,17 @@ def add_plain_runs(run: Run, request: Request, trace: Trace, verdict: Verdict) -
     most_steps = min(verdict.steps, max(limits.max_steps, limits.min_steps))
     most_bytes = min(_MOST_BYTES, (request.cap or trace.room.free) // 4)
     task = FollowResident(series.step_kind, process.identity, most_steps, limits.budget, most_bytes)
-    tries = 0
-    while True:
-        tries += 1
-        log.info(f"Looking for holes in the heap, with malloc as usual: run {tries}")
-        if not (plain := _follow(run, request, task, {_RUN_VARIABLE: str(tries)})):
+    is_prone = False
+    for layout in itertools.count():
+        if layout >= (_LAYOUTS_IF_PRONE if is_prone else _LAYOUTS):
+            return
+        log.info(f"Looking for holes in the heap, with malloc as usual: run {layout + 1}")
+        task = dataclasses.replace(task, layout=layout)
+        if not (plain := _follow(run, request, task, {})):
             return
         if rate := hole_rate(plain.samples):
             break
-        if tries >= (_TRIES_IF_PRONE if is_prone_to_holes(plain.samples) else _TRIES):
-            return
+        is_prone |= is_prone_to_holes(plain.samples)
     process.plain_runs.append(plain)
     task = dataclasses.replace(task, steps=plain.samples["step"][-1])
     for threshold in _THRESHOLDS:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import random
 import time
 from array import array
 from typing import NoReturn
@@ -24,11 +25,17 @@ _STEPS_OF_A_BURST, _LAST_BURST = 15, 50
 _LEAST_STEPS = 10
 
 
+def _scatter_blocks(seed: int) -> None:
+    """Another layout of the heap, as another start of the program might have."""
+    chance = random.Random(seed)
+    for _ in range(chance.randrange(3000)):
+        LIBC["malloc"](chance.randrange(24, 1500))
+
+
 def _empty_thread_cache() -> None:
     """A hole begins when a scrap beside a block is cached, and so keeps it from merging.
 
-    In some layouts of the heap the holes then go on for ever. In others they end once the cache
-    is full again, and the burst only shows that the program is prone to them.
+    The holes end once the cache is full again, but their burst shows that the program is prone.
     """
     for size in range(24, 121, 16):
         for _ in range(8):
@@ -60,7 +67,10 @@ class ResidentFollower(Observer):
             self._deadline = now + task.seconds
         # Only early on, since the second half of the run is what is judged.
         is_early = step <= task.steps / 10 and self._deadline - now > 0.9 * task.seconds
-        if step == 1 or (is_early and step >= self._next_burst and step <= _LAST_BURST):
+        if step == 0 and task.layout:
+            _scatter_blocks(task.layout)
+        is_due = step == 1 or (is_early and self._next_burst <= step <= _LAST_BURST)
+        if is_due and task.layout == 1:
             _empty_thread_cache()
             self._next_burst = step + _STEPS_OF_A_BURST
         used, taken = self._heap.read() if self._heap else (0, 0)

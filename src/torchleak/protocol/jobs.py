@@ -119,6 +119,8 @@ class FollowResident(SeriesTask):
     steps: int
     seconds: float
     most_bytes: int
+    layout: int = 0
+    """0 leaves the heap as it is, 1 provokes holes, and each other number rearranges it."""
     exact_heap = calibrates = False
     observer = "plain_run:ResidentFollower"
 
