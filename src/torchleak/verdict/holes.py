@@ -22,8 +22,8 @@ def may_have_holes(verdict: Verdict) -> bool:
     steps = list(samples.get("step", ()))
     if "faulted" not in samples or "resident" in samples or steps[-1] < limit.MIN_STEPS:
         return False
-    if any(fault.kind == "cycle" for fault in verdict.faults):
-        return False  # its garbage leaves room in the heap too
+    if any((fault.kind, fault.counter) != ("leak", "heap") for fault in verdict.faults):
+        return False  # the search takes several runs, and that fault is to be mended first
     # Logged numbers make no holes: Python keeps them in pools of its own.
     logged = sum(each.rate for each in verdict.allowances if each.cause in ("log", "records"))
     kept = late_rate(steps, samples["heap"]) - logged
