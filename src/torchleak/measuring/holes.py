@@ -1,7 +1,6 @@
 """Runs a workload again with its own allocator settings, to look for holes and try the remedy."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable
 
 from torchleak.answer.notes import MMAP_THRESHOLD
@@ -36,25 +35,36 @@ def add_plain_runs(run: Run, request: Request, trace: Trace, verdict: Verdict) -
     most_steps = min(verdict.steps, max(limits.max_steps, limits.min_steps))
     most_bytes = min(_MOST_BYTES, (request.cap or trace.room.free) // 4)
     task = FollowResident(series.step_kind, process.identity, most_steps, limits.budget, most_bytes)
-    is_prone = False
-    for layout in itertools.count():
-        if layout >= (_LAYOUTS_IF_PRONE if is_prone else _LAYOUTS):
-            return
-        log.info(f"Looking for holes in the heap, with malloc as usual: run {layout + 1}")
-        task = dataclasses.replace(task, layout=layout)
-        if not (plain := _follow(run, request, task, {})):
-            return
-        if rate := hole_rate(plain.samples):
-            break
-        is_prone |= is_prone_to_holes(plain.samples)
+    if not (found := _find_holes(run, request, task)):
+        return
+    task, plain = found
     process.plain_runs.append(plain)
-    task = dataclasses.replace(task, steps=plain.samples["step"][-1])
+    task, rate = (
+        dataclasses.replace(task, steps=plain.samples["step"][-1]),
+        hole_rate(plain.samples),
+    )
     for threshold in _THRESHOLDS:
         log.info(f"Trying {MMAP_THRESHOLD}={threshold}")
         tried = _follow(run, request, task, {MMAP_THRESHOLD: str(threshold)})
         if tried and is_remedy(tried := dataclasses.replace(tried, mmap_threshold=threshold), rate):
             process.plain_runs.append(tried)
             return
+
+
+def _find_holes(
+    run: Run, request: Request, task: FollowResident
+) -> tuple[FollowResident, PlainRun] | None:
+    """The layout in which holes go on, and its run."""
+    is_prone = False
+    while task.layout < (_LAYOUTS_IF_PRONE if is_prone else _LAYOUTS):
+        log.info(f"Looking for holes in the heap, with malloc as usual: run {task.layout + 1}")
+        if not (plain := _follow(run, request, task, {})):
+            break
+        if hole_rate(plain.samples):
+            return task, plain
+        is_prone |= is_prone_to_holes(plain.samples)
+        task = dataclasses.replace(task, layout=task.layout + 1)
+    return None
 
 
 def _follow(
