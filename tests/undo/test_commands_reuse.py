@@ -30,7 +30,7 @@ def case(source, change, *, is_long=True):
         case("leaks = open('config').read() == 'yes'" + LOOP, {"config": "yes"}, is_long=False),
         case(OPTIONAL + LOOP, {"extra.py": ""}, is_long=False),
         case(OPTIONAL + STEP, {"extra/data": ""}),
-        case(OPTIONAL + STEP, {"../shared/extra.py": ""}),
+        case(OPTIONAL + STEP, {"../common/extra.py": ""}),
         case("import os\nleaks = os.path.exists('a/b/flag')" + LOOP, {"a/b/flag": ""}),
         case("import glob\nleaks = glob.glob('*.yaml')" + LOOP, {"new.yaml": ""}, is_long=False),
         case("import os\nleaks = not os.system('grep -q Y config')" + LOOP, {"config": "Y"}),
@@ -45,8 +45,8 @@ def case(source, change, *, is_long=True):
 def test_only_a_change_in_what_was_read_counts(trainer, source, change):
     library = {"__init__.py": "from .flag import leaks", "flag.py": "leaks = False"}
     trainer.plant({f"../site-packages/library/{name}": text for name, text in library.items()})
-    trainer.plant({"train.py": source, "config": "no", "../shared/other.py": ""})
-    folders = (str(trainer.folder.with_name(name)) for name in ("shared", "site-packages"))
+    trainer.plant({"train.py": source, "config": "no", "../common/other.py": ""})
+    folders = (str(trainer.folder.with_name(name)) for name in ("common", "site-packages"))
     trainer.environment["PYTHONPATH"] = os.pathsep.join(folders)
     assert verdict(trainer) == ("clean", False)
     if "glob" not in source:
