@@ -32,6 +32,16 @@ PYTHON = [
     'if (token := "@"): go("on")',
     'if ready: password = "@"; mode = "fast"',
     'if password == "@": go("on")',
+    'if "@" == password and mode == "fast": go("on")',
+    'ok = "@" != self.db.password or "fast" == mode',
+    'assert "@" == config["password"] != "@", "refused"',
+    'if "@" not in passwords and "api_key" in secrets: go("on")',
+    'if password not in ("@", "@") or mode in ("fast",): go("on")',
+    'for password in ["@", "@"]: go("on")',
+    'for password in "@", "@":\n    go("on")',
+    'for number, (password, _) in enumerate([("@", 1)]): go("on")',
+    'go([f("on") for password, n in [("@", 1)] if mode == "fast"], "on")',
+    'go({api_key: "on" for api_key in ("@", "@")})',
     'def connect(host="db", password="@", mode="fast"): pass',
     'def connect(token: str = "@", *, name: str = "ann"): pass',
     'connect = lambda password="@": go("on")',
@@ -73,6 +83,12 @@ TEXT = [
     "password: @\r\nport: 80\r\n",
     "db:\n  - password: '@'  # old\n    port: 80",
     "password: |\n  @\n  @\nport: 80",
+    "password: |\n  @\n\n  @\nport: 80",
+    'db:\n  password: "@\n    @\n\n    @"  # old\n  host: "db"',
+    "password: '@\r\n  @'\r\nhost: 'db'",
+    '{"password": "@\n  @", "host": "db"}',
+    'PASSWORD="@\n@"\nHOST="db"',
+    "- password: @\n    @\n  port: 80",
     "api_keys:\n- @\n- @\nport: 80",
     "api_keys: [@, @]\nport: 80",
     "secrets:\n  first: @\nport: 80",
@@ -140,6 +156,15 @@ def test_under_a_doubtful_name_the_value_decides(template):
     assert Mask().code(template.replace("@", "loss")) == template.replace("@", "loss")
 
 
+@cases("template", ['go(key="@")', 'MY_KEY = "@"', "salt: @", "train --key @", "DB_PASS_2=@"])
+@cases("secret", ["hunter2", "swordfish", "correct-horse-battery", "open_sesame"])
+def test_under_an_ambiguous_name_a_word_is_a_secret(template, secret):
+    text, masked = filled(template, secret)
+    assert Mask().text(text) == masked
+    if '"' in template:
+        assert Mask().code(text) == masked
+
+
 @cases(
     ("text", "masked"),
     [
@@ -169,6 +194,9 @@ build(tokenizer="gpt2", max_tokens=100000, num_passes=20000, token_mixer="attent
 tokenizer.pad_token, tokenizer.eos_token = "<pad>", "end"
 tokens = ["hello", "world"]
 token = 50256
+log(key="accuracy", group_key="attention_mask", sort_key="length", pad_token="padding")
+for key in ("exp_avg", "momentum"):
+    if "running" in key or key == "variance" or "person" == token: go("onward")
 LABEL_KEY, METRIC_KEY = "label", "top5_accuracy"
 token = parser.push("paragraph")
 hooks = ["SpectralNormLoadStateDictPreHook"]
@@ -197,7 +225,9 @@ def test_the_catalogue_is_shown_as_it_is():
         "SyntaxError: invalid token: expected a name",
         "    out = model(token=token, key=self.key)",
         "    token = next(tokens)",
+        "    runs.sort(key=lambda run: run.loss)\n    key = projected\n    key: Optional,",
         "Args:\n    token: The one to look up",
+        "Args:\n    key: Whatever is looked up",
         "two pass token replacement",
         "Args:\n    token:\n        The one to look up",
         "KeyError: 'token'",
@@ -231,6 +261,7 @@ def test_any_text_can_be_masked_and_a_known_secret_never_survives(parts):
 LARGE = """
 from torchleak.support.masking import Mask
 units = ["token", "token=", "key=", "key=[", 'token="', " ", "a://b:", "eyJ", "key:\\n "]
+units += ['"a"==', "key: '\\n", "for pw in ["]
 for unit in units:
     text = "token = " + unit * (300_000 // len(unit))
     Mask(source=text).text(text)

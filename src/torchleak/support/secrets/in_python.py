@@ -31,6 +31,7 @@ _TAKES_NO_SECRET = re.compile(
     r"open|Path|input|getpass|print|(en|de)code|[lr]?(strip|split)|replace|read\w*|load\w*"
     r"|(starts|ends)with|remove(pre|suf)fix|tokenize\w*"
 )
+_COMPARED_WITH = re.compile(r"""["']{1,3}\s*(?:[=!]=|(?:not )?in\b)\s*([\w.\["'(\]-]{1,200})""")
 _WRAPS = ("str", "join", "field", "Field", "SecretStr", "b64decode")
 _VALUE_KEYWORDS = ("default", "value", "const", "fallback")
 _SHORTEST_PIN, _SHORTEST_NUMERIC_TOKEN = 4, 7  # a shorter `token` is an index into a vocabulary
@@ -69,7 +70,10 @@ class _Scope:
     """Covers every item."""
     value: SecretName | None = None
     """Covers this item."""
-    is_condition: bool = False
+    operand: SecretName | None = None
+    """Covers what follows its `==`, `!=` or `in`."""
+    keyword: str = ""
+    """`if` within a condition, `for` within a loop's targets."""
     target: SecretName | None = None
     """The secret-like name that an `=` or a `:` would assign to."""
     subject: SecretName | None = None
@@ -80,7 +84,7 @@ class _Scope:
 
     @property
     def label(self) -> SecretName | None:
-        return None if self.is_condition else self.value
+        return self.operand or (None if self.keyword else self.value)
 
 
 class PythonReader:
@@ -94,7 +98,7 @@ class PythonReader:
     def secrets(self, start: int = 0, label: SecretName | None = None) -> Iterator[Secret]:
         """With a label, reads only the expression at `start`, which that name is given."""
         self._scopes = [_Scope(value=label)]
-        earlier = before = _NOTHING
+        before = _NOTHING
         code = (token for token in tokens(self._text, start) if token.kind != "comment")
         for token, after in pairwise(chain(code, [_NOTHING])):
             self.position = token.end
@@ -102,25 +106,27 @@ class PythonReader:
                 self.position = token.start
                 return
             if token.kind == "string":
-                yield from self._string(token, earlier, before, after)
+                yield from self._string(token, before, after)
             elif token.kind == "word":
                 yield from self._word(token, before)
             elif token.text == "\n" and len(self._scopes) > 1:
                 continue
             else:
                 self._sign(token.text, before, after)
-            earlier, before = before, token
+            before = token
 
-    def _string(self, token: Token, earlier: Token, before: Token, after: Token) -> list[Secret]:
+    def _string(self, token: Token, before: Token, after: Token) -> list[Secret]:
         scope = self._scopes[-1]
         label, own = scope.label, label_of(token.text)
         scope.length += 1
-        if before.sign in ("==", "!="):
-            label = label_of(earlier.text)
-            label = label.doubted if label and label.is_everyday else label
+        if other := _COMPARED_WITH.match(self._text, token.end):
+            label = _compared(_surest(*map(label_of, re.findall(r"[\w-]+", other[1]))))
+            label = label and (label.doubted if own else label)  # "api_key" in secrets
+        elif before.sign in ("==", "!="):
+            label = scope.operand
         elif (after.sign in (":", "=") and before.sign != "=") or scope.bracket == "subscript":
             scope.target = own or scope.target
-            label = label and label.doubted
+            label = label and label.doubted if scope.bracket or scope.length == 1 else label
         elif scope.items == 0 and _BY_NAME.fullmatch(scope.callee):
             label = label and label.doubted
         elif re.fullmatch(r"-\w", token.text):
@@ -142,8 +148,13 @@ class PythonReader:
             self._function = own and own.doubted
         elif word == "return":
             scope.value = self._function
-        elif word in ("if", "for", "else"):
-            scope.is_condition, scope.target = word != "else", None
+        elif word == "in" and scope.keyword == "for":
+            scope.value, scope.keyword = _surest(_compared(scope.target), scope.value), ""
+        elif word == "in":
+            scope.operand = _compared(scope.target)
+        elif word in ("if", "for", "else", "and", "or"):
+            scope.keyword = {"if": "if", "for": "for", "else": ""}.get(word, scope.keyword)
+            scope.target = scope.operand = None
         if not (label := scope.label) or scope.bracket == "subscript":
             return []
         if word.isdigit():
@@ -156,6 +167,8 @@ class PythonReader:
 
     def _sign(self, sign: str, before: Token, after: Token) -> None:
         scope = self._scopes[-1]
+        if sign in (",", "==", "!="):
+            scope.operand = None if sign == "," else _compared(scope.target)
         if sign in ("\n", ";"):
             self._scopes[-1] = _Scope(scope.bracket)
         elif sign in ("(", "[", "{"):
@@ -163,16 +176,16 @@ class PythonReader:
         elif sign in (")", "]", "}") and len(self._scopes) > 1:
             self._scopes.pop()
             outer = self._scopes[-1]
-            if not scope.callee and after.sign in ("=", ":"):
+            if not scope.callee and after.text in ("=", ":", "==", "!=", "in", "not"):
                 outer.target = scope.target or outer.target
             elif after.text == "or" and _BY_NAME.fullmatch(scope.callee):
                 outer.value = _surest(scope.subject, outer.value)  # getenv("TOKEN") or ...
-        elif sign == "," and scope.bracket:
+        elif sign == "," and scope.bracket and scope.keyword != "for":
             scope.value = _named_by(before, scope) or scope.inherited
-            scope.items, scope.length, scope.is_condition = scope.items + 1, 0, False
+            scope.items, scope.length, scope.keyword = scope.items + 1, 0, ""
             scope.target = scope.target if not scope.callee and scope.bracket == "(" else None
         elif sign in ("=", ":="):
-            scope.value, scope.is_condition = _assigned(before, scope), False
+            scope.value, scope.keyword, scope.target = _assigned(before, scope), "", None
         elif sign == ":" and (scope.bracket == "{" or scope.length == 1):
             is_paired = before.text in _VALUE_KEYWORDS  # {"name": "TOKEN", "value": ...}
             scope.value = _surest(scope.target, scope.value, scope.subject if is_paired else None)
@@ -212,7 +225,7 @@ def _named_by(item: Token, scope: _Scope) -> SecretName | None:
     label = scope.subject
     if not label or item.kind != "string" or item.text != label.name or scope.length > 1:
         return None
-    is_column = label.name.islower() and (label.is_everyday or scope.bracket == "[")
+    is_column = label.name.islower() and (_compared(label) != label or scope.bracket == "[")
     is_setting = label.name.startswith("--") or _BY_NAME.fullmatch(scope.callee)
     return _surest(label if is_setting or not is_column else label.doubted, scope.inherited)
 
@@ -228,5 +241,10 @@ def _assigned(name: Token, scope: _Scope) -> SecretName | None:
     return _surest(scope.target, scope.inherited and scope.inherited.doubted)
 
 
+def _compared(label: SecretName | None) -> SecretName | None:
+    """Programs compare and loop over a vocabulary's tokens and a dictionary's keys."""
+    return label.doubted if label and (label.is_everyday or not label.is_sure) else label
+
+
 def _surest(*labels: SecretName | None) -> SecretName | None:
-    return max(filter(None, labels), key=lambda label: label.is_sure, default=None)
+    return max(filter(None, labels), key=lambda label: label[1:], default=None)

@@ -42,6 +42,7 @@ _WORD = re.compile(r"""(?:(?:Bearer|Basic|token) +)?[^\s"'&;]*""")
 _LINE = re.compile(r"[^\n]*?(?= #|\n|\Z)")
 _ELEMENT = re.compile(r"[^<]*")
 _LITERAL = re.compile(r"""[bruf]{0,2}["']|[(\[{]""")
+_QUOTED = re.compile(r"""(?s)(?:"(?:[^"\\]|\\.)*"|'(?!'')(?:[^']|'')*')(?=[ \t]*(?:[,}#\r\n]|$))""")
 _CODE = re.compile(r"[A-Za-z_][\w.]*[(\[](?:.*[)\]]|\s*$)|(?:self|args|cfg|config|opts?|os)\.\w")
 _BARE_LIST = re.compile(r"""\[[^\]\["'\n]{1,4096}\]""")
 _BLOCK_START = re.compile(r"(?:[|>][+-]?)?[ \t\r]*\n")
@@ -74,6 +75,11 @@ def secrets_in_text(text: str) -> Iterator[Secret]:
         start = match.end()
         indent = _indent(match)
         if _is_python(match, is_setting=indent == 0 and not label.is_everyday):
+            if (quoted := _QUOTED.match(text, start)) and "\n" in quoted[0]:
+                for line in re.compile(r"\S.*").finditer(text, start + 1, quoted.end() - 1):
+                    yield from secret_in(text, *line.span(), label)
+                done = quoted.end()
+                continue
             found = list(python.secrets(start, label)) if start >= python.position else []
             yield from found or _bare_list(text, start, label)
             continue
@@ -81,6 +87,9 @@ def secrets_in_text(text: str) -> Iterator[Secret]:
             found, done = _block(text, block.end(), indent, label)
         elif found := _bare_value(match, label, indent):
             done = found[0].end
+            if indent is not None and match["sign"] == ":" and text.startswith("\n", done):
+                more, done = _block(text, done + 1, indent, label)  # YAML folds these lines in
+                found += more
         yield from found
 
 
@@ -125,6 +134,12 @@ def _bare_value(match: re.Match[str], label: SecretName, indent: int | None) -> 
         is_prose = is_spaced and (indent is None or is_statement or goes_on)
         if is_prose or word[0].endswith((",", ")")):
             return []  # "bad token: expected a name", or `model(token=token)`
+    is_option = label.name[:2] == "--" or text[match.start() - 1 : match.start()] in ("?", "&")
+    is_variable = label.name.isupper() and match[0].endswith("=")
+    line = re.split(r"\n| #", text[start : start + _JUDGED])[0]
+    is_setting = indent == 0 or (indent and match["sign"] == ":")
+    if not (label.is_sure or is_option or is_variable or (is_setting and line.strip() == first)):
+        label = label.doubted  # code in a traceback, as in `sorted(runs, key=lambda run: ...)`
     if not label.covers(first.rpartition(" ")[2]):
         return []
     is_cookie = label.name.lower().endswith("cookie") and match["sign"] == ":"
@@ -147,7 +162,7 @@ def _block(text: str, start: int, indent: int, label: SecretName) -> tuple[list[
     """The values in YAML's indented block, and its end."""
     found: list[Secret] = []
     while start < len(text) and (line := _BLOCK_LINE.match(text, start)):
-        if len(line[1]) + len(line[2] or "") <= indent:
+        if line[0].strip() and len(line[1]) + len(line[2] or "") <= indent:
             break
         if not label.is_sure and line.start(3) > max(line.end(1), line.end(2)):
             break  # the names in a mapping may tell more than this one

@@ -35,6 +35,15 @@ _OF_A_MODEL = re.compile(
 _DOUBTFUL = re.compile(
     r"(^|_)(keys?|tokens?|o?auth|pass|pwd?|sig|signature|hooks?|salt|bearer|jwt|pat)(_|$)"
 )
+# One of these words, in an ambiguous name or in its value, shows that it names a program's data.
+_OF_DATA = re.compile(
+    r"(^|_)(loss|acc|accuracy|metric|score|reward|label|target|input|output|logit|feature|image"
+    r"|text|token(?=s)|mask|weight|bias|grad|param|state|model|module|layer|encoder|decoder|hidden"
+    r"|attention|attn|embedding|optimizer|lr|epoch|step|batch|train|val|valid|validation|eval|data"
+    r"|dataset|sort|cache|index|id|name|value|column|config|size|shape|d?type|device|hook"
+    r"|tensor|graph|node|dict|meta|metadata|format|prefix|fn|mode|min|max|mean)s?(_|$)"
+)
+_NAME_OR_PHRASE = re.compile(r".{1,5}|[\d.,e+-]+\w{0,2}|.*[\s/{].*|.*\.[a-z]+", re.DOTALL)
 _PLACEHOLDER = re.compile(r"\$?\{[^{}]*\}|\$[A-Z_][A-Z_\d]*\b|%(?:\(\w+\))?[sr]")
 _NO_SECRET = re.compile(
     r"(?i:true|false|none|null|yes|no|on|off|bearer|basic|token)|<masked>.*|--.*"
@@ -57,7 +66,9 @@ class SecretName(NamedTuple):
 
     name: str
     is_sure: bool
-    """False for `key` and the like, which also name ordinary things. Then the value decides."""
+    """If not, the value decides: it must look random, unless the name is ambiguous."""
+    is_ambiguous: bool = False
+    """True for `key` and the like. They cover any value that is not evidently ordinary."""
 
     @property
     def doubted(self) -> "SecretName":
@@ -76,6 +87,10 @@ class SecretName(NamedTuple):
             return False
         if self.name.upper() == "PWD" and value.startswith("/"):
             return False
+        if self.is_ambiguous and not (
+            _NAME_OR_PHRASE.fullmatch(value) or _OF_DATA.search(_words(value))
+        ):
+            return True
         is_constant = self.name.isupper() and not _ABOUT_A_CREDENTIAL.search(self.name.lower())
         return self.is_sure or looks_random(value) or bool(is_constant and _MIXED.fullmatch(value))
 
@@ -93,12 +108,16 @@ def label_of(name: str) -> SecretName | None:
 
 @lru_cache(maxsize=4096)
 def _label_of(name: str) -> SecretName | None:
-    words = "_".join(_WORD.findall(name)).lower()
+    words = _words(name)
+    is_ordinary = _ABOUT_A_CREDENTIAL.search(words) or _OF_A_MODEL.search(words)
     if _CREDENTIAL.search(words):
-        return SecretName(
-            name, not (_ABOUT_A_CREDENTIAL.search(words) or _OF_A_MODEL.search(words))
-        )
-    return SecretName(name, False) if _DOUBTFUL.search(words) else None
+        return SecretName(name, not is_ordinary)
+    is_ambiguous = not (is_ordinary or _OF_DATA.search(words))
+    return SecretName(name, False, is_ambiguous) if _DOUBTFUL.search(words) else None
+
+
+def _words(text: str) -> str:
+    return "_".join(_WORD.findall(text)).lower()
 
 
 def looks_random(value: str) -> bool:
