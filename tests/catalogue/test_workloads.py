@@ -115,6 +115,8 @@ def test_a_variant_is_excused_only_on_releases_that_lack_its_api():
 
 @pytest.mark.real_torch
 def test_a_scenario_shows_its_growth_when_run_alone(real_python):
-    lines = output_of(real_python, CHECKOUT / "repro" / "requires_grad_alias.py")
+    # From a shell, as a user does: a child's ru_maxrss begins at its parent's, and pytest is large.
+    scenario = CHECKOUT / "repro" / "requires_grad_alias.py"
+    lines = output_of("/bin/sh", "-c", '"$@"; exit', "sh", real_python, scenario)
     peaks = [int(line.split()[-1].replace(",", "")) for line in lines]
     assert peaks[-1] - peaks[0] > 50_000

@@ -9,8 +9,9 @@ import pytest
 from torchleak import nullcuda
 from torchleak.cli.main import main
 from torchleak.measuring.measurer import Measurer
-from torchleak.measuring.peak_supervisor import PeakSupervisor
+from torchleak.measuring.peak_rule import PeakRule
 from torchleak.measuring.request import Request
+from torchleak.measuring.runner import Runner
 from torchleak.peak.largest import find_largest
 from torchleak.peak.measure import capacity_on, find_peak
 from torchleak.protocol.peak import FindPeak, Profile
@@ -170,7 +171,7 @@ def test_a_caught_error_does_not_fit_and_another_error_is_no_answer(peak):
 
 def test_a_real_gpu_is_held_to_the_capacity(measurer):
     """On nullcuda, with the task that a real device is given."""
-    job = PeakSupervisor(request_for("import torch; torch.empty(1 << 29, device='cuda')"), "cuda")
+    job = Runner(request_for("import torch; torch.empty(1 << 29, device='cuda')"), PeakRule("cuda"))
     measurer.run(FindPeak("cuda", GIB), job, preloads=PRELOADS)
     refusal = job.last(Profile).refusal
     assert (refusal.requested, refusal.free) == (2 * GIB, GIB)
@@ -187,7 +188,7 @@ def test_mps_gives_totals(measurer):
         for level[0] in (300, 900, 200):
             model(0)
     """
-    job = PeakSupervisor(request_for(source, device="cpu"), "mps")
+    job = Runner(request_for(source, device="cpu"), PeakRule("mps"))
     measurer.run(FindPeak("mps"), job, preloads=PRELOADS)
     profile = job.last(Profile)
     assert (profile.peak.allocated, profile.reserved, profile.doubts) == (900, 1800, ("sampled",))

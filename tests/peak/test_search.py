@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchleak.measuring.peak_supervisor import PeakProgress
+from torchleak.measuring.peak_rule import PeakProgress
 from torchleak.peak.largest import bracket, next_number
 from torchleak.protocol.peak import Stepped
 from torchleak.trace.model import Limits

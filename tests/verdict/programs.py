@@ -178,6 +178,30 @@ KNOWN = {
         """),
         "clean",
     ),
+    "leak_then_a_slight_loop": Known(
+        program("""
+            for n in range(2000): kept.append(torch.ones(5000))
+            for n in range(30): torch.ones(1)
+        """),
+        "inconclusive",
+    ),
+    "predictions_kept_then_a_slight_loop": Known(
+        program("""
+            for n in range(2000): kept.append(net(torch.ones(2000, 12)).detach())
+            for n in range(30): torch.ones(1)
+        """),
+        "leak",
+        "heap",
+        24_400,
+    ),
+    "busy_after_healthy_steps": Known(
+        program("""
+            for n in range(200): train()
+            sum(iter(int, 1))
+        """),
+        "inconclusive",
+        options=("--budget=3", "--timeout=6"),
+    ),
     "two_experiments": Known(
         program("""
             for n in range(400): kept.append(torch.ones(5000))

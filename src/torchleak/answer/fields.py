@@ -40,7 +40,7 @@ def answer(trace: Trace, verdict: Verdict) -> Answer:
     if first and first.bytes_per_step and first.detection_limit:
         unseen = first.detection_limit
     plateau = verdict.plateau if verdict.outcome == "bounded" else None
-    tolerated = {a.counter: a.rate for a in verdict.allowances if a.name == "leak"}
+    tolerated = {a.counter: a.rate for a in verdict.allowances if a.otherwise == "leak"}
     return Answer(
         verdict.outcome,
         reason(trace, verdict),

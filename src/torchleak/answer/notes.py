@@ -3,7 +3,13 @@
 import os
 from collections.abc import Iterator
 
-from torchleak.answer.reasons import amount, describe_allowance, describe_step, option, reason
+from torchleak.answer.reasons import (
+    amount,
+    describe_allowance,
+    describe_step,
+    is_told_by_its_ending,
+    option,
+)
 from torchleak.support.units import format_bytes
 from torchleak.trace.counters import COUNTERS, Samples, live_bytes
 from torchleak.trace.model import ProcessTrace, Series, Trace
@@ -34,7 +40,7 @@ def notes_on(trace: Trace, verdict: Verdict, counter: str | None) -> Iterator[st
             yield from _about_host(verdict, series.samples)
         yield from process.notes
     ending, is_checked = trace.ending, observer == "check"
-    if ending.reason and not ending.exhaustion and ending.reason not in reason(trace, verdict):
+    if ending.reason and not ending.exhaustion and not is_told_by_its_ending(trace, verdict):
         yield f"It ended early: {ending.reason}."
     has_run_out = ending.exhaustion and ending.exhaustion.resource != "descriptors"
     if is_checked and has_run_out and verdict.outcome != "leak":

@@ -56,7 +56,7 @@ def reason(trace: Trace, verdict: Verdict) -> str:
     if verdict.failure and ending.exhaustion:
         when = f"in step {verdict.steps + 1:,}"
         return f"{ending.exhaustion.message} {when}, with no steady growth before it"
-    if verdict.failure or (ending.how == "stalled" and verdict.steps < MIN_STEPS):
+    if is_told_by_its_ending(trace, verdict):
         return ending.reason
     if verdict.doubts:
         return _describe_doubt(trace, verdict, verdict.doubts[0])
@@ -68,6 +68,18 @@ def reason(trace: Trace, verdict: Verdict) -> str:
     if verdict.let_go:
         return f"no growth above {unseen} a step stays from pass to pass"
     return f"no growth above {unseen} a step in {verdict.steps:,} steps"
+
+
+def is_told_by_its_ending(trace: Trace, verdict: Verdict) -> bool:
+    """Whether the reason says why the run ended early."""
+    how = trace.ending.how
+    if verdict.faults:
+        first = verdict.faults[0]
+        is_growth = first.kind == "leak" and first.evidence not in ("copies", "device_filled")
+        return how == "failed" and is_growth and trace.policy.observer != "watch"
+    return (
+        bool(verdict.failure) or how == "busy" or (how == "stalled" and verdict.steps < MIN_STEPS)
+    )
 
 
 def main_allowance(verdict: Verdict) -> Allowance | None:
@@ -168,10 +180,11 @@ def _describe_doubt(trace: Trace, verdict: Verdict, doubt: Doubt) -> str:
         case "set_up":
             loop = verdict.series.step_kind.outermost if verdict.series else None
             line = loop.line if loop else 0
+            was_stopped = verdict.process and verdict.process.stop != "ended"
+            wait = "raise --timeout to see what follows, or " if was_stopped else ""
             return (
                 f"{counter} grows by {size} a step in the loop on line {line}, where the program "
-                "may still have been preparing its data; raise --timeout to see what follows, or "
-                f"judge that loop with --loop {line}"
+                f"may still have been preparing its data; {wait}judge that loop with --loop {line}"
             )
         case "few_steps":
             seen = f"only {steps} of the {MIN_STEPS} steps that a verdict needs ran"
@@ -216,7 +229,8 @@ def describe_allowance(verdict: Verdict, allowance: Allowance) -> str:
     rate, steps = format_bytes(allowance.rate), verdict.steps
     match allowance.cause:
         case "tolerated":
-            return f"{allowance.counter} grows by {rate} a step ({allowance.name}), as is tolerated"
+            kind = allowance.otherwise
+            return f"{allowance.counter} grows by {rate} a step ({kind}), as is tolerated"
         case "limited" | "dataset":
             return (
                 f"{allowance.counter} grows by {rate} a step: {allowance.name} is filling up to "

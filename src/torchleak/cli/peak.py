@@ -16,7 +16,7 @@ from torchleak.cli.options import (
 )
 from torchleak.cli.verdicts import mask_for, print_answer, save_output, write_page
 from torchleak.measuring.measurer import Measurer
-from torchleak.measuring.peak_supervisor import BUDGETS_OF_PATIENCE
+from torchleak.measuring.peak_rule import BUDGETS_OF_PATIENCE
 from torchleak.measuring.request import Request
 from torchleak.nullcuda.launch import GENERATIONS, generation_variables
 from torchleak.peak.largest import PLACEHOLDER, check_searchable, find_largest

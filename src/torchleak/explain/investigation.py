@@ -8,13 +8,13 @@ import msgspec
 from torchleak.explain import conclusion as conclude
 from torchleak.explain.model import Conclusion, Explanation, LeakSite, Stack
 from torchleak.explain.plan import census_marks, last_marks, plan_marks, troughs_of
-from torchleak.explain.rerun import InspectionSupervisor
+from torchleak.explain.rerun import Inspecting, inspecting
 from torchleak.explain.sites import growing_sites, pinning_sites
 from torchleak.measuring.failures import why_it_failed
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
 from torchleak.measuring.results import Result, Subject
-from torchleak.measuring.supervisor import M
+from torchleak.measuring.runner import M
 from torchleak.protocol.findings import AllocationTrace, Cycles, Pins, ReachedStep, Survey
 from torchleak.protocol.inspections import Inspect, Inspection
 from torchleak.protocol.messages import Final
@@ -215,25 +215,25 @@ class _Investigation:
             found.tensors = [tensor for stranded, tensor in pins if stranded >= measured / 100]
         found.conclusion = conclude.conclude_fragmentation(found.sites)
 
-    def _rerun(self, what: Inspection, marks: list[int]) -> InspectionSupervisor:
+    def _rerun(self, what: Inspection, marks: list[int]) -> Inspecting:
         subject = self._subject
         budget = self._request.limits.budget * (_PATIENCE_FOR_PASSES if self._in_passes else 1)
         plan = tuple(marks), self._counter, self._cycle, budget
         repeats = subject.step_kind.source == "run"
-        job = InspectionSupervisor(self._request, repeats=repeats, earlier=self._earlier_programs)
+        job = inspecting(self._request, repeats=repeats, earlier=self._earlier_programs)
         self._measurer.run(Inspect(subject.step_kind, subject.process, what, *plan), job)
         return job
 
     def _inspect(self, topic: str, what: Inspection, marks: list[int], kind: type[M]) -> M | None:
         job = self._rerun(what, marks)
-        if (end := job.ended_after() or 0) >= MIN_STEPS:  # as one that stops at a loss may
+        if (end := job.rule.ended_after() or 0) >= MIN_STEPS:  # as one that stops at a loss may
             log.info("The program ended sooner this time, so earlier steps are compared")
             earlier = last_marks(min(end, marks[-1] - 1))
             job = self._rerun(what, census_marks(earlier) if what == "holders" else earlier)
-        if job.ended_after() is not None:
+        if job.rule.ended_after() is not None:
             self._miss(topic, "run again, the program ended before the steps that were to be seen")
             return None
-        found = job.last(kind, job.inspected)
+        found = job.last(kind, job.rule.inspected)
         if not isinstance(found, Final):
             self._miss(
                 "The sizes of what holders keep in C++" if found else topic, why_it_failed(job)

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from torchleak.explain.model import Inventory, LiveSite
-from torchleak.explain.rerun import InspectionSupervisor
+from torchleak.explain.rerun import Inspecting, inspecting
 from torchleak.explain.sites import live_sites
 from torchleak.measuring.devices import device_used, notes_on_device
 from torchleak.measuring.failures import uncaught, why_it_failed
@@ -75,7 +75,7 @@ def look_at(
     point: Breakpoint | None, request: Request, measurer: Measurer
 ) -> tuple[Inventory, Output]:
     """Of several processes: the first to reach the line, or the one that ends holding most."""
-    job = InspectionSupervisor(request)
+    job = inspecting(request)
     measurer.run(LookAt(point, request.probed_device), job)
     reports = {pid: message for pid, message in job.messages if isinstance(message, Alive)}
     if not reports:
@@ -115,7 +115,7 @@ def _statements(tree: ast.Module) -> list[tuple[int, int]]:
     return spans
 
 
-def _why_not_reached(point: Breakpoint | None, job: InspectionSupervisor) -> str:
+def _why_not_reached(point: Breakpoint | None, job: Inspecting) -> str:
     ended_well = not job.killed_for and (job.status == 0 or job.last(Stopped))
     if point is None:
         return f"the program's end was not seen: {why_it_failed(job)}"

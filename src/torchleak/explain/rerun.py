@@ -1,4 +1,4 @@
-"""Supervises the runs in which a program is inspected."""
+"""The runs in which a program is inspected."""
 
 import dataclasses
 from pathlib import Path
@@ -6,11 +6,11 @@ from pathlib import Path
 from torchleak.environments.cache import use_extras
 from torchleak.environments.interpreter import Interpreter
 from torchleak.measuring.request import Request
-from torchleak.measuring.supervisor import Supervisor
+from torchleak.measuring.runner import Runner, StopRule
 from torchleak.protocol.findings import ReachedStep
 from torchleak.protocol.inspections import MayInspect, MemrayLocation, MemrayWanted
 from torchleak.protocol.jobs import Reply
-from torchleak.protocol.messages import Final, Message, Progress, Stopped
+from torchleak.protocol.messages import Final, Message, Stopped
 from torchleak.support.errors import Unavailable
 
 MEMRAY = "memray>=1.11"
@@ -18,37 +18,42 @@ MEMRAY = "memray>=1.11"
 _LEAST_TIMEOUT = 120.0
 
 
-class InspectionSupervisor(Supervisor):
+class InspectionRule(StopRule):
     """Chooses the process to inspect, and puts memray beside its interpreter, never into it."""
 
-    def __init__(self, request: Request, *, repeats: bool = False, earlier: int = 0) -> None:
+    def __init__(self, earlier: int) -> None:
         """`earlier` is how many of the command's programs take steps before the one to inspect."""
-        timeout = max(request.step_timeout, _LEAST_TIMEOUT)
-        super().__init__(dataclasses.replace(request, timeout=timeout), repeats=repeats)
         self._earlier = earlier
 
-    def hear(self, pid: int, message: Message) -> Reply | None:
-        if isinstance(message, MayInspect) and len(self.stepping - {pid}) < self._earlier:
+    def answer(self, pid: int, message: Message) -> Reply | None:
+        if isinstance(message, MayInspect) and len(self.job.stepping - {pid}) < self._earlier:
             return Reply("stop")
         if not isinstance(message, MemrayWanted):
-            return super().hear(pid, message)
+            return None
+        self.job.stepping.add(pid)
         try:
             extras = use_extras(Interpreter(Path(message.executable)), [MEMRAY])
             return MemrayLocation(
-                folders=tuple(map(str, self._held.enter_context(extras).package_dirs))
+                folders=tuple(map(str, self.job.held.enter_context(extras).package_dirs))
             )
         except Unavailable as error:
             return MemrayLocation(why_not=f"memray is not to be had: {str(error).rstrip('.')}")
-        finally:
-            super().hear(pid, Progress())  # the time that it took was not the program's
 
     @property
     def inspected(self) -> int | None:
         """The pid that reported first, where a server has several identical workers."""
-        return next((pid for pid, message in self.messages if isinstance(message, Final)), None)
+        return next((pid for pid, message in self.job.messages if isinstance(message, Final)), None)
 
     def ended_after(self) -> int | None:
         """The steps that it was seen to take, if the program came to its own end too soon."""
-        if not self.last(Stopped) and (self.is_stopping or self.status != 0):
+        if not self.job.last(Stopped) and (self.job.is_stopping or self.job.status != 0):
             return None
-        return max((reached.step for reached in self.all(ReachedStep)), default=0)
+        return max((reached.step for reached in self.job.all(ReachedStep)), default=0)
+
+
+Inspecting = Runner[InspectionRule]
+
+
+def inspecting(request: Request, *, repeats: bool = False, earlier: int = 0) -> Inspecting:
+    request = dataclasses.replace(request, timeout=max(request.step_timeout, _LEAST_TIMEOUT))
+    return Runner(request, InspectionRule(earlier), repeats=repeats)

@@ -6,7 +6,7 @@ import platform
 from collections.abc import Iterable, Iterator, Mapping
 
 from torchleak.measuring.inputs import fingerprint, is_unsure, shortened
-from torchleak.measuring.supervisor import Supervisor
+from torchleak.measuring.runner import AnyRunner
 from torchleak.records.machine import operating_system
 from torchleak.records.model import Entry, Record
 from torchleak.support.masking import Mask
@@ -56,7 +56,7 @@ def still_holds(entry: Entry, target: Target, extras: Mapping[str, str] | None =
     )
 
 
-def describe_inputs(job: Supervisor, started: float) -> tuple[str, list[str]]:
+def describe_inputs(job: AnyRunner, started: float) -> tuple[str, list[str]]:
     """The digest of a finished run, and the paths in it. Its writes must have been undone."""
     target = job.request.target
     if target.catalogued:

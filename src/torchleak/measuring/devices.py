@@ -5,12 +5,12 @@ from collections.abc import Collection
 from torchleak import nullcuda
 from torchleak.environments.gpu_driver import has_nvidia_driver
 from torchleak.measuring.request import Request
-from torchleak.measuring.supervisor import Supervisor
+from torchleak.measuring.runner import AnyRunner
 from torchleak.probe.libc import IS_DARWIN
 from torchleak.protocol.messages import AskedForCuda, OnDevice, StartedCuda
 
 
-def device_used(job: Supervisor, pids: Collection[int] = ()) -> str:
+def device_used(job: AnyRunner, pids: Collection[int] = ()) -> str:
     """A GPU if any of these processes used one. Without `pids`, any of the job's."""
     if job.request.probed_device != "auto":
         return job.request.device
@@ -21,7 +21,7 @@ def device_used(job: Supervisor, pids: Collection[int] = ()) -> str:
     return "cuda" if job.killed_for and not pids and job.last(StartedCuda) else "cpu"
 
 
-def notes_on_device(job: Supervisor) -> list[str]:
+def notes_on_device(job: AnyRunner) -> list[str]:
     """Where the program did not run on the device that it, or the user, asked for."""
     used, notes = device_used(job), []
     is_hidden = job.request.device == "cpu"

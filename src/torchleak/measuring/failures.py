@@ -3,12 +3,12 @@
 import signal
 
 from torchleak.answer.reasons import NAME_A_STEP
-from torchleak.measuring.supervisor import Supervisor
+from torchleak.measuring.runner import AnyRunner
 from torchleak.protocol.messages import Environment, Hello, Raised
 from torchleak.support.estimate import Unmeasured
 
 
-def uncaught(job: Supervisor) -> Raised | None:
+def uncaught(job: AnyRunner) -> Raised | None:
     """The exception that ended the job. Of several ranks, the first to fail took the rest down."""
     raised = job.all(Raised)
     if job.refusal:  # from then on it has only passed our own error on
@@ -20,16 +20,16 @@ def uncaught(job: Supervisor) -> Raised | None:
     return next((each for each in raised if each.exhaustion), raised[0] if raised else None)
 
 
-def has_failed(job: Supervisor) -> bool:
+def has_failed(job: AnyRunner) -> bool:
     return bool(job.killed_for or uncaught(job) or (job.status and not job.is_stopping))
 
 
-def failure_of(job: Supervisor) -> Unmeasured:
+def failure_of(job: AnyRunner) -> Unmeasured:
     lack = raised.lack if (raised := uncaught(job)) else None
     return Unmeasured("unsupported" if lack else "error", why_it_failed(job), lack)
 
 
-def why_it_failed(job: Supervisor, steps: int | None = None) -> str:
+def why_it_failed(job: AnyRunner, steps: int | None = None) -> str:
     """`steps` is how far it got, where that is known."""
     if raised := uncaught(job):
         return raised.reason
@@ -64,7 +64,7 @@ def why_it_failed(job: Supervisor, steps: int | None = None) -> str:
     return f"the workload ended its own process{when}, with exit code {status}"
 
 
-def _why_it_stood_still(job: Supervisor, subject: str, when: str) -> str:
+def _why_it_stood_still(job: AnyRunner, subject: str, when: str) -> str:
     limit = f"{job.request.step_timeout:g} s"
     if job.killed_for == "drive":
         complaint = f" ({job.drive_complaint})" if job.drive_complaint else ""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torchleak.answer.notes import MMAP_THRESHOLD
 from torchleak.measuring.request import Request
-from torchleak.measuring.supervisor import Supervisor
+from torchleak.measuring.runner import AnyRunner, Runner, StopRule
 from torchleak.protocol.jobs import FollowResident, Task
 from torchleak.protocol.messages import Followed
 from torchleak.support.progress import log
@@ -14,7 +14,7 @@ from torchleak.trace.model import PlainRun, Trace
 from torchleak.verdict.holes import hole_rate, is_prone_to_holes, is_remedy, may_have_holes
 from torchleak.verdict.model import Verdict
 
-Run = Callable[[Task, Supervisor], None]
+Run = Callable[[Task, AnyRunner], None]
 
 _MOST_BYTES = 512 * MIB
 # Whether holes go on depends on how the heap lies, and the probe's own start changes that. The
@@ -73,8 +73,10 @@ def _follow(
     target = dataclasses.replace(
         request.target, environment={**request.target.environment, **variables}
     )
-    job = Supervisor(
-        dataclasses.replace(request, target=target), repeats=task.step_kind.source == "run"
+    job = Runner(
+        dataclasses.replace(request, target=target),
+        StopRule(),
+        repeats=task.step_kind.source == "run",
     )
     run(task, job)
     followed = job.last(Followed)

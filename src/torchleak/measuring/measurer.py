@@ -26,8 +26,8 @@ from torchleak.measuring.results import (
     record_of,
     unsupported,
 )
-from torchleak.measuring.supervisor import Supervisor
-from torchleak.measuring.trace_supervisor import TraceSupervisor
+from torchleak.measuring.runner import AnyRunner, Runner
+from torchleak.measuring.verdict_rule import VerdictRule
 from torchleak.protocol.jobs import Guard, Job, Measure, Prepare, Task
 from torchleak.protocol.messages import Environment, Hello, Segments
 from torchleak.support.errors import Unavailable
@@ -66,30 +66,31 @@ class Measurer(AbstractContextManager["Measurer"]):
 
     def verdict(self, request: Request) -> Result:
         """Raises only UsageError: whatever else goes wrong is the record's verdict."""
-        job, started = TraceSupervisor(request), time.time()
+        job, started = Runner(request, VerdictRule(request)), time.time()
         try:
             self.run(Measure(request.limits, request.segments), job)
         except Unavailable as error:
             return unsupported(request, self.release, str(error))
+        trace = job.rule.trace
         digest, modules = describe_inputs(job, started)
         header = {**self.describe(request), "conditions": digest, "modules": modules}
         complete_trace(job, header, self.interpreter(request).extras or {})
-        verdict = judge(job.trace)
-        add_plain_runs(self.run, request, job.trace, verdict)
+        verdict = judge(trace)
+        add_plain_runs(self.run, request, trace, verdict)
         process = verdict.process
-        verdict = judge(job.trace) if process and process.plain_runs else verdict
+        verdict = judge(trace) if process and process.plain_runs else verdict
         subject = Subject(
             verdict.series.step_kind if verdict.series else StepKind("run"),
             process.identity if process else Identity(),
         )
         result = Result(
-            record_of(job.trace, verdict),
+            record_of(trace, verdict),
             verdict.samples,
             job.output,
             raised.traceback if (raised := uncaught(job)) else "",
             (job.last(Segments, process.pid if process else None) or Segments([])).segments,
             subject=subject if job.last(Hello) else None,
-            trace=job.trace,
+            trace=trace,
         )
         if _too_large_for_gpu(request, result):
             return self.verdict(dataclasses.replace(request, size="quick"))
@@ -135,17 +136,17 @@ class Measurer(AbstractContextManager["Measurer"]):
     def run(
         self,
         task: Task,
-        supervisor: Supervisor,
+        runner: AnyRunner,
         adjust: Callable[[Mapping[str, str]], dict[str, str]] = dict,
         *,
         preloads: tuple[str, ...] = (),
     ) -> None:
-        """Do the task on the supervisor's request. The supervisor keeps what comes of it.
+        """Do the task on the runner's request. The runner keeps what comes of it.
 
         `adjust` has the last word on the environment variables. Threads may run jobs side by side.
         With `preloads`, a script runs in a fork of a process that has imported them.
         """
-        request = supervisor.request
+        request = runner.request
         target, interpreter = request.target, self.interpreter(request)
         variables = adjust(launch_variables(interpreter, request, exact_heap=task.exact_heap))
         package_dirs = tuple(map(str, interpreter.package_dirs))
@@ -156,16 +157,16 @@ class Measurer(AbstractContextManager["Measurer"]):
         workload = workload_of(request, interpreter, variables)
         prepare = Prepare(shared, package_dirs)
         kind = (interpreter.executable, prepare, os.getcwd(), *variables.items())
-        with self._guard(task, supervisor) as guard:
+        with self._guard(task, runner) as guard:
             job = Job(task, workload, request.probed_device, target.preload, package_dirs, guard)
             probe = self._take_probe(kind)
             probe = probe or ProbeProcess(interpreter.executable, variables, prepare)
             try:
-                probe.run(job, supervisor)
+                probe.run(job, runner)
             finally:
                 self._idle_probes.append((kind, probe))
-        self._environments[interpreter.executable] = supervisor.last(Environment)
-        for found in supervisor.all(Environment):
+        self._environments[interpreter.executable] = runner.last(Environment)
+        for found in runner.all(Environment):
             if self.release and found.torch.partition("+")[0] != self.release:
                 way_out = (
                     "start the program as `python -m MODULE`, and name its packages with --with"
@@ -177,20 +178,20 @@ class Measurer(AbstractContextManager["Measurer"]):
                 )
 
     @contextmanager
-    def _guard(self, task: Task, supervisor: Supervisor) -> Iterator[Guard | None]:
-        request = supervisor.request
+    def _guard(self, task: Task, runner: AnyRunner) -> Iterator[Guard | None]:
+        request = runner.request
         undoing, undoes = request.undoing, not request.undoing.keeps_writes
         if request.target.catalogued:
             yield None
             return
         with undoing.journal() as journal:
-            supervisor.journal = Path(journal)
+            runner.journal = Path(journal)
             # Only a verdict on a release is ever reused.
             notes_reads = undoes and isinstance(task, Measure) and self.release is not None
             yield Guard(journal, undoes, request.device == "nullcuda", notes_reads)
-        undoing.refusals += [supervisor.refusal] if supervisor.killed_for == "refusal" else []
-        has_run = supervisor.tree.worker is not None
-        undoing.lacks_kernel |= undoes and has_run and not supervisor.is_undone_whole
+        undoing.refusals += [runner.refusal] if runner.killed_for == "refusal" else []
+        has_run = runner.tree.worker is not None
+        undoing.lacks_kernel |= undoes and has_run and not runner.is_undone_whole
 
     def _take_probe(self, kind: object) -> ProbeProcess | None:
         with self._lock:

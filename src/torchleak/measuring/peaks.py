@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from torchleak.measuring.failures import failure_of, has_failed
 from torchleak.measuring.heap_counter import with_heap_counter
 from torchleak.measuring.measurer import Measurer
-from torchleak.measuring.peak_supervisor import PeakSupervisor
+from torchleak.measuring.peak_rule import PeakRule
 from torchleak.measuring.request import Request
+from torchleak.measuring.runner import Runner, StopRule
 from torchleak.measuring.stepping import at_timing_size, find_stepping
-from torchleak.measuring.supervisor import Supervisor
 from torchleak.protocol.jobs import TimeImport
 from torchleak.protocol.messages import Timed
 from torchleak.protocol.peak import FindPeak
@@ -58,11 +58,11 @@ def _peaks_of_steps(measurer: Measurer, request: Request) -> PeakFigures | Unmea
     )
     limits = dataclasses.replace(request.limits, budget=0, min_steps=MIN_STEPS)
     request = dataclasses.replace(request, limits=limits, timeout=request.step_timeout)
-    job = PeakSupervisor(request, stepping.device, processes=stepping.processes)
-    job.repeats = False  # a script with no step of its own is measured over one run
+    # A script with no step of its own is not repeated: it is measured over one run.
+    job = Runner(request, PeakRule(stepping.device, processes=stepping.processes))
     task = FindPeak(stepping.device, only_total=True, step_kind=step_kind)
     measurer.run(task, job, functools.partial(_launch, stepping.device))
-    if not (profiles := job.profiles.values()) or (has_failed(job) and not job.is_enough):
+    if not (profiles := job.rule.profiles.values()) or (has_failed(job) and not job.rule.is_enough):
         return failure_of(job)
     highest = max(profiles, key=lambda profile: profile.peak.allocated)
     noise = RESIDENT_NOISE if "resident" in highest.doubts else _NOISE_WHEN_COUNTED
@@ -72,7 +72,7 @@ def _peaks_of_steps(measurer: Measurer, request: Request) -> PeakFigures | Unmea
 
 def _peaks_of_import(measurer: Measurer, request: Request) -> PeakFigures | Unmeasured:
     for _ in range(2):  # the first compiles bytecode
-        measurer.run(TimeImport(), job := Supervisor(request))
+        measurer.run(TimeImport(), job := Runner(request, StopRule()))
         if not (timed := job.last(Timed)):
             return failure_of(job)
         resident = timed.peak_resident_bytes

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from torchleak.measuring.interruption import Interruption
-from torchleak.measuring.supervisor import Supervisor, create_flag_file
+from torchleak.measuring.runner import AnyRunner, create_flag_file
 from torchleak.measuring.switchboard import Switchboard
 from torchleak.probe.libc import IS_DARWIN
 from torchleak.protocol.jobs import (
@@ -73,19 +73,19 @@ class ProbeProcess:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def run(self, job: Job, supervisor: Supervisor) -> None:
+    def run(self, job: Job, runner: AnyRunner) -> None:
         """Returns when the job and all of its processes have ended, after a Ctrl-C too."""
         with selectors.DefaultSelector() as selector, contextlib.ExitStack() as stack:
-            run = _Run(job, supervisor)
+            run = _Run(job, runner)
             stack.callback(self._drain, run)
-            stack.callback(supervisor.close)
+            stack.callback(runner.close)
             selector.register(self._output, selectors.EVENT_READ, lambda: self._drain(run))
             selector.register(self._events, selectors.EVENT_READ, lambda: self._hear(run))
-            supervisor.begin(self._process.pid)
-            stack.callback(supervisor.tree.kill_orphans)
+            runner.begin(self._process.pid)
+            stack.callback(runner.tree.kill_orphans)
             stack.callback(run.hang_up)
             try:
-                self._follow(run, selector, supervisor.is_time_to_kill)
+                self._follow(run, selector, runner.is_time_to_kill)
             except KeyboardInterrupt:
                 if run.is_ended_gently:
                     log.warning("Letting the program finish its writes; Ctrl-C again kills it")
@@ -93,22 +93,22 @@ class ProbeProcess:
                 raise
             finally:
                 if not run.is_over:
-                    self._kill(supervisor)
+                    self._kill(runner)
                     run.give_up()
                     self._abandon()
 
     def _follow(
         self, run: "_Run", selector: selectors.BaseSelector, is_time_to_end: Callable[[], bool]
     ) -> None:
-        supervisor = run.supervisor
+        runner = run.runner
         while not run.is_over:
-            if self._folder and not supervisor.folder:
+            if self._folder and not runner.folder:
                 hear = functools.partial(self._hear_process, run)
                 run.switchboard = Switchboard(self._folder, selector, hear)
                 for name in (STOP_FILE, INTERRUPTED_FILE, FINISHED_FILE, UNSEEN_FILE):
                     (self._folder / name).unlink(missing_ok=True)
                 (self._folder / JOB_FILE).write_bytes(encode(run.job))
-                supervisor.folder = self._folder
+                runner.folder = self._folder
                 self._order(None)
             ready = selector.select(_POLL_SECONDS)
             for key, _ in ready:
@@ -117,22 +117,22 @@ class ProbeProcess:
             if run.is_over:
                 return
             if not self.alive:
-                if supervisor.status is None:
-                    supervisor.status = self._process.returncode
+                if runner.status is None:
+                    runner.status = self._process.returncode
                 return
             run.tell_what_is_open()
             if run.interruption:
                 if run.interruption.is_finished():
                     run.give_up()
-            elif supervisor.status is not None or is_time_to_end():
+            elif runner.status is not None or is_time_to_end():
                 if run.is_ended_gently:
                     self._drain(run)
                     run.interrupt()
-                elif supervisor.status is None:
-                    self._kill(supervisor)
+                elif runner.status is None:
+                    self._kill(runner)
 
-    def _kill(self, supervisor: Supervisor) -> None:
-        supervisor.tree.kill()
+    def _kill(self, runner: AnyRunner) -> None:
+        runner.tree.kill()
         if not self._folder:  # it is still importing
             self._process.kill()
 
@@ -160,7 +160,7 @@ class ProbeProcess:
             os.write(self._orders, encode(order))
 
     def _hear(self, run: "_Run") -> None:
-        supervisor = run.supervisor
+        runner = run.runner
         try:
             data = os.read(self._events, _READ_BYTES)
         except BlockingIOError:
@@ -170,24 +170,24 @@ class ProbeProcess:
                 case Ready(folder):
                     self._folder = Path(folder)
                 case Started(pid, sees_every_write):
-                    supervisor.tree.worker, supervisor.is_undone_whole = pid, sees_every_write
+                    runner.tree.worker, runner.is_undone_whole = pid, sees_every_write
                 case Refused(reason):
-                    supervisor.refuse(reason)
+                    runner.refuse(reason)
                 case Exited(status):
-                    supervisor.status = -signal.SIGKILL if run.interruption else status
+                    runner.status = -signal.SIGKILL if run.interruption else status
                 case Cleared(reads):
-                    supervisor.reads, run.is_over = reads, True
+                    runner.reads, run.is_over = reads, True
 
     def _hear_process(self, run: "_Run", pid: int, message: Message) -> Reply | None:
         if isinstance(message, Raised):  # if a refusal caused it, the server has said so by now
             self._hear(run)
-        return run.supervisor.hear(pid, message)
+        return run.runner.hear(pid, message)
 
     def _drain(self, run: "_Run") -> None:
         with contextlib.suppress(BlockingIOError):
             data = os.read(self._output, _READ_BYTES)
             if not run.interruption:  # or else it is the traceback of our Ctrl-C
-                run.supervisor.output.add(data)
+                run.runner.output.add(data)
 
     def _close_pipes(self) -> None:
         for fd in (self._orders, self._events, self._output):
@@ -197,8 +197,8 @@ class ProbeProcess:
 class _Run:
     """How far one job has got towards its end."""
 
-    def __init__(self, job: Job, supervisor: Supervisor) -> None:
-        self.job, self.supervisor = job, supervisor
+    def __init__(self, job: Job, runner: AnyRunner) -> None:
+        self.job, self.runner = job, runner
         self.switchboard: Switchboard | None = None
         self.interruption: Interruption | None = None
         self.is_over = False
@@ -206,23 +206,23 @@ class _Run:
 
     @property
     def is_ended_gently(self) -> bool:
-        has_started = self.supervisor.tree.worker is not None
-        return bool(self.job.guard) and has_started and not self.supervisor.is_undone_whole
+        has_started = self.runner.tree.worker is not None
+        return bool(self.job.guard) and has_started and not self.runner.is_undone_whole
 
     def look_for_outsiders(self) -> None:
         """A process that a scheduler has started is no descendant, and hidden from the kernel."""
-        supervisor, guard = self.supervisor, self.job.guard
-        if guard and supervisor.folder and supervisor.tree.worker and not supervisor.tree.journal:
-            supervisor.is_undone_whole &= not os.access(f"{supervisor.folder}/{UNSEEN_FILE}", 0)
-            if not supervisor.is_undone_whole:
-                supervisor.tree.journal = guard.journal
+        runner, guard = self.runner, self.job.guard
+        if guard and runner.folder and runner.tree.worker and not runner.tree.journal:
+            runner.is_undone_whole &= not os.access(f"{runner.folder}/{UNSEEN_FILE}", 0)
+            if not runner.is_undone_whole:
+                runner.tree.journal = guard.journal
 
     def interrupt(self) -> None:
         if self.switchboard:
             self.switchboard.hear_what_waits()
         self._create_flag_file(INTERRUPTED_FILE)
-        self.interruption = Interruption(self.supervisor.tree, self.supervisor.request.cap)
-        if self.supervisor.status is None:
+        self.interruption = Interruption(self.runner.tree, self.runner.request.cap)
+        if self.runner.status is None:
             self.interruption.press_ctrl_c()
         self.hang_up(is_deaf=True)
 
@@ -231,8 +231,8 @@ class _Run:
         self._create_flag_file(FINISHED_FILE)
 
     def _create_flag_file(self, name: str) -> None:
-        if self.supervisor.folder:
-            create_flag_file(self.supervisor.folder, name)
+        if self.runner.folder:
+            create_flag_file(self.runner.folder, name)
 
     def hang_up(self, *, is_deaf: bool = False) -> None:
         if switchboard := self.switchboard:
@@ -241,10 +241,10 @@ class _Run:
 
     def tell_what_is_open(self) -> None:
         """macOS does not tell the journal when the program has closed a file."""
-        now, folder = time.monotonic(), self.supervisor.folder
+        now, folder = time.monotonic(), self.runner.folder
         if IS_DARWIN and self.job.guard and folder and now - self._told_at > _SECONDS_BETWEEN_LISTS:
             self._told_at = now
-            request = "still_open", list(self.supervisor.tree.files_being_written()), time.time()
+            request = "still_open", list(self.runner.tree.files_being_written()), time.time()
             with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as line:
                 line.settimeout(_POLL_SECONDS)
                 line.connect(str(folder / KEEPER_FILE))

@@ -10,7 +10,8 @@ from torchleak.measuring.devices import device_used, notes_on_device
 from torchleak.measuring.failures import uncaught, why_it_failed
 from torchleak.measuring.output import Output
 from torchleak.measuring.request import Request
-from torchleak.measuring.trace_supervisor import TraceSupervisor
+from torchleak.measuring.runner import Runner
+from torchleak.measuring.verdict_rule import VerdictRule
 from torchleak.nullcuda import DEFAULT_CAPACITY
 from torchleak.protocol.messages import Environment, Remarks, Segment, Stopped
 from torchleak.records.machine import operating_system
@@ -71,7 +72,7 @@ def identity(request: Request, release: str | None, **overrides: str | None) -> 
 
 def unsupported(request: Request, release: str | None, reason: str) -> Result:
     """For a request that never reached an interpreter."""
-    trace = TraceSupervisor(request).trace
+    trace = VerdictRule(request).trace
     trace.header, trace.ending = identity(request, release), Ending("unsupported", reason)
     return Result(Record(**trace.header, verdict="unsupported", reason=reason), trace=trace)
 
@@ -86,9 +87,11 @@ def record_of(trace: Trace, verdict: Verdict) -> Record:
     )
 
 
-def complete_trace(job: TraceSupervisor, header: dict[str, Any], extras: Mapping[str, str]) -> None:
+def complete_trace(
+    job: Runner[VerdictRule], header: dict[str, Any], extras: Mapping[str, str]
+) -> None:
     """Adds how the job ended, and all else that its record will say and no reading shows."""
-    trace, request, target = job.trace, job.request, job.request.target
+    trace, request, target = job.rule.trace, job.request, job.request.target
     trace.ending = _ending(job)
     trace.header = {**header, "device": device_used(job, [each.pid for each in trace.processes])}
     if target.role_on(request.device) == "control":
@@ -114,7 +117,7 @@ def complete_trace(job: TraceSupervisor, header: dict[str, Any], extras: Mapping
         trace.notes.append(f"The follow-up allocation {fate}.")
 
 
-def _ending(job: TraceSupervisor) -> Ending:
+def _ending(job: Runner[VerdictRule]) -> Ending:
     raised, stopped, cap = uncaught(job), job.last(Stopped), job.request.cap
     if job.killed_for == "memory":
         how = "all but filled the machine's memory, and was stopped"
@@ -130,9 +133,11 @@ def _ending(job: TraceSupervisor) -> Ending:
     has_finished = job.is_stopping or (job.status == 0 and ran_to_its_end)
     if has_torch and has_finished and not job.killed_for:
         return Ending("well")
-    stages = (current_stage(job.trace, process) for process in job.trace.processes)
+    stages = (current_stage(job.rule.trace, process) for process in job.rule.trace.processes)
     reason = why_it_failed(job, max((stage.lead.steps for stage in stages if stage), default=0))
     if not job.killed_for or (job.killed_for == "time" and job.activity == "idle"):
         return Ending("failed", reason)
     is_cut_short = job.drive_status or job.refusal or not has_torch
-    return Ending("cut_short" if is_cut_short else "stalled", reason)
+    if is_cut_short:
+        return Ending("cut_short", reason)
+    return Ending("busy" if job.activity == "busy" else "stalled", reason)

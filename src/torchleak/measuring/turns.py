@@ -7,8 +7,8 @@ from time import monotonic
 
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
-from torchleak.measuring.side import TimedWorkload
 from torchleak.measuring.stepping import Stepping, at_timing_size, find_stepping
+from torchleak.measuring.timed_workload import TimedWorkload
 from torchleak.support.errors import Unavailable
 from torchleak.support.estimate import LEAST_CHANGE, STEADY, Estimate, Unmeasured, estimate_in_turns
 

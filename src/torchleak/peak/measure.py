@@ -7,8 +7,9 @@ from torchleak.environments.gpu_driver import may_have_cuda
 from torchleak.measuring.devices import device_used, notes_on_device
 from torchleak.measuring.failures import uncaught, why_it_failed
 from torchleak.measuring.measurer import Measurer
-from torchleak.measuring.peak_supervisor import PeakSupervisor
+from torchleak.measuring.peak_rule import PeakRule
 from torchleak.measuring.request import Request
+from torchleak.measuring.runner import Runner
 from torchleak.peak.model import Capacity, Peak
 from torchleak.protocol.messages import Environment
 from torchleak.protocol.peak import FindPeak, Profile
@@ -70,33 +71,38 @@ def find_peak(
     )
     device, tried, refusal = device or likely_device(request), set(), ""
     while True:
-        job = PeakSupervisor(request, device, is_short_run=is_short_run)
+        rule = PeakRule(device, is_short_run=is_short_run)
+        job = Runner(request, rule, repeats=request.target.step.source == "run")
         limit = room.usable if device == "cuda" else None
         measurer.run(FindPeak(device, limit, snapshot), job, preloads=preloads)
         tried.add(device)
-        if job.steps_before_refusal and not job.has_reported_since_refusal and not refusal:
+        if (
+            job.rule.steps_before_refusal
+            and not job.rule.has_reported_since_refusal
+            and not refusal
+        ):
             log.info("The program is started again, to stop it before what it was refused")
-            limits = dataclasses.replace(request.limits, max_steps=job.steps_before_refusal)
+            limits = dataclasses.replace(request.limits, max_steps=job.rule.steps_before_refusal)
             request, refusal = dataclasses.replace(request, limits=limits), job.refusal
             continue
         if (used := device_used(job)) in tried:
-            refusal = job.refusal if job.steps_before_refusal else refusal
+            refusal = job.refusal if job.rule.steps_before_refusal else refusal
             return _read(job, room, measurer.release, refusal)
         log.info(f"The program runs on {used}, so it is started again to record that")
         device = used
 
 
-def _read(job: PeakSupervisor, room: Capacity, release: str | None, refusal: str) -> Peak:
+def _read(job: Runner[PeakRule], room: Capacity, release: str | None, refusal: str) -> Peak:
     """`refusal` is what ended the program after it had taken the steps that a peak needs."""
-    request, raised = dataclasses.replace(job.request, device=job.device), uncaught(job)
+    request, raised = dataclasses.replace(job.request, device=job.rule.device), uncaught(job)
     if request.device in ("cpu", "mps"):
         room = Capacity(room.capacity)
     profiles = {
-        pid: each for pid, each in job.profiles.items() if each.peak.allocated or each.refusal
+        pid: each for pid, each in job.rule.profiles.items() if each.peak.allocated or each.refusal
     }
     pid = max(profiles, key=lambda pid: _need(profiles[pid]), default=0)
-    profile, progress = profiles.get(pid), job.progress.get(pid)
-    has_its_figure = job.steps_before_refusal and job.has_reported_since_refusal
+    profile, progress = profiles.get(pid), job.rule.progress.get(pid)
+    has_its_figure = job.rule.steps_before_refusal and job.rule.has_reported_since_refusal
     is_cut_short = job.killed_for not in (None, "drive") and not has_its_figure
     has_failed = raised or is_cut_short or (job.status and not job.is_stopping)
     failure = why_it_failed(job) if has_failed else None
@@ -138,8 +144,8 @@ def _need(profile: Profile) -> tuple[bool, int]:
     return profile.refusal is not None, profile.peak.allocated
 
 
-def _why_nothing_was_seen(job: PeakSupervisor) -> str:
+def _why_nothing_was_seen(job: Runner[PeakRule]) -> str:
     if job.killed_for or not job.last(Environment):
         return why_it_failed(job)
-    way_out = "" if job.device == "cpu" else "; move the model there, or pass --device cpu"
-    return f"the program put no tensor on {job.device}{way_out}"
+    way_out = "" if job.rule.device == "cpu" else "; move the model there, or pass --device cpu"
+    return f"the program put no tensor on {job.rule.device}{way_out}"

@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from typing import Callable, NoReturn
 
 from torchleak.protocol.jobs import INTERRUPTED_FILE, JOB_FILE, SOCKET_FILE, STOP_FILE, Job, Reply
@@ -16,12 +17,19 @@ from torchleak.protocol.messages import Final, Hello, Message, Question
 from torchleak.protocol.wire import Decoder, encode
 
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+# The kernel pauses each look at a file for the journal, which costs more than a quick step.
+_SECONDS_BETWEEN_LOOKS = 0.02
 
 
 def read_job(folder: str) -> Job:
     with open(os.path.join(folder, JOB_FILE), "rb") as file:
         job: Job = Decoder().feed(file.read())[0]
     return job
+
+
+def rank_from_launcher() -> int | None:
+    rank = os.environ.get("RANK", "")
+    return int(rank) if rank.isdecimal() else None
 
 
 class Interrupted(KeyboardInterrupt):
@@ -32,17 +40,20 @@ class Channel:
     def __init__(self, folder: str, before_end: Callable[[], object] = tuple) -> None:
         self.folder, self._before_end = folder, before_end
         self._stop_file = os.path.join(folder, STOP_FILE)
-        self._pid = os.getpid()
+        self._pid, self._looked_at = os.getpid(), 0.0
         self._lock, self._decoder = threading.RLock(), Decoder()
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(None)  # whatever default the program has set
         with contextlib.suppress(FileNotFoundError, ConnectionError):
             self._socket.connect(os.path.join(folder, SOCKET_FILE))
-        self.send(Hello(self._pid, os.getppid(), sys.executable))
+        self.send(Hello(self._pid, os.getppid(), sys.executable, rank_from_launcher()))
 
     @property
     def is_stopping(self) -> bool:
         """Whether another process of the program has been stopped."""
+        if (now := time.monotonic()) - self._looked_at < _SECONDS_BETWEEN_LOOKS:
+            return False
+        self._looked_at = now
         return os.access(self._stop_file, os.F_OK)
 
     def send(self, message: Message) -> None:

@@ -46,6 +46,10 @@ class Host(ABC):
     def close(self) -> None:  # noqa: B027
         pass
 
+    def resident(self) -> int:
+        """Without mapped files. Only Linux tells."""
+        return 0
+
     def read(self) -> dict[str, int]:
         children = descendants(os.getpid(), self.measured_apart) if has_children() else []
         # Zero under PYTHONMALLOC=malloc, where the heap counter sees Python's objects too.

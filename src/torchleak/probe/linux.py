@@ -40,6 +40,9 @@ class LinuxHost(Host):
             return {"heap": used, "mapped": _field(status, b"VmSize") * KIB - taken}
         return {"heap": used, "mapped": _field(status, b"RssShmem") * KIB}
 
+    def resident(self) -> int:
+        return _own_resident(self._read_status())
+
     def before_fork(self) -> None:
         self._bytes_at_fork = self.child_bytes(os.getpid())
 

@@ -85,7 +85,9 @@ class Meter:
             alive = self._announced(self.device.read_cache())
         return {
             **host,
-            **self._resident.read(host["processes"] > 0, self.host.measured_apart),
+            **self._resident.read(
+                self.host.resident(), host["processes"] > 0, self.host.measured_apart
+            ),
             **self.device.read(),
             **self.device.read_beyond_tensors(),
             **alive,

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Callable, NoReturn
 
 from torchleak.probe.census import take_census
-from torchleak.probe.channel import Channel
+from torchleak.probe.channel import Channel, rank_from_launcher
 from torchleak.probe.devices import Device
 from torchleak.probe.host import Host
 from torchleak.probe.meter import Meter
@@ -108,9 +108,8 @@ def identify_process() -> Identity:
     distributed: Any = sys.modules.get("torch.distributed")
     joined = distributed and distributed.is_available() and distributed.is_initialized()
     multiprocessing = sys.modules.get("multiprocessing.process")
-    rank = str(distributed.get_rank()) if joined else os.environ.get("RANK", "")
     return Identity(
-        int(rank) if rank.isdecimal() else None,
+        distributed.get_rank() if joined else rank_from_launcher(),
         str(multiprocessing.current_process().name) if multiprocessing else Identity.name,
     )
 

@@ -35,15 +35,13 @@ def give_back_free_pages() -> None:
 
 class Resident:
     def __init__(self) -> None:
-        self._own = self._copied = 0
+        self._copied = 0
         self._next_walk = 0.0
         self._first_shared: dict[int, int] = {}
 
-    def read(self, has_children: bool, measured_apart: Collection[int]) -> dict[str, int]:
-        """Nothing on other systems."""
-        own = sum(kernel_figures("/proc/self/status", b"RssAnon", b"RssShmem"))
-        self._own = own or self._own  # the workload may have used up every descriptor
-        if not self._own:
+    def read(self, own: int, has_children: bool, measured_apart: Collection[int]) -> dict[str, int]:
+        """Nothing on other systems, where `own` is 0."""
+        if not own:
             return {}
         if not has_children:
             self._copied = 0
@@ -53,7 +51,7 @@ class Resident:
             excess = time.thread_time() - walking - _FREE_WALKING_SECONDS
             self._next_walk = started + _PAUSE_PER_SECOND_OF_WALKING * excess
         faulted = resource.getrusage(resource.RUSAGE_SELF).ru_minflt * mmap.PAGESIZE
-        return {"rss": self._own, "faulted": faulted, "copied": self._copied}
+        return {"rss": own, "faulted": faulted, "copied": self._copied}
 
     def _copied_by(self, children: list[int]) -> int:
         """A page that a fork writes to stays in its resident size, but is no longer shared."""

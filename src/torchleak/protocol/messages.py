@@ -62,6 +62,8 @@ class Hello(Message):
     pid: int
     parent: int
     executable: str
+    rank: int | None = None
+    """If its launcher gave it one."""
 
 
 @dataclass(frozen=True)

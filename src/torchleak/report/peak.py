@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torchleak.measuring.peak_supervisor import LEAST_STEPS
+from torchleak.measuring.peak_rule import LEAST_STEPS
 from torchleak.peak.advice import EXPANDABLE, advise, pinned_segments
 from torchleak.peak.largest import PLACEHOLDER, LargestSearch
 from torchleak.peak.model import Peak, add_up, categories, highest_in_step

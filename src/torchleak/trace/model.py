@@ -161,8 +161,13 @@ class Exhaustion:
 
 @dataclass(frozen=True)
 class Ending:
-    how: Literal["running", "well", "stalled", "cut_short", "failed", "unsupported"] = "running"
-    """`stalled`: it was alive, and took no more steps. `cut_short`: ended through no bug of its."""
+    how: Literal["running", "well", "stalled", "busy", "cut_short", "failed", "unsupported"] = (
+        "running"
+    )
+    """`stalled`: it had no more steps to take. `busy`: it went on working, and took none.
+
+    `cut_short`: ended through no bug of its.
+    """
     reason: str = ""
     exhaustion: Exhaustion | None = None
     was_killed: bool = False

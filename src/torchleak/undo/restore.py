@@ -270,4 +270,5 @@ class _Restoration:
 def _look_at(path: str) -> os.stat_result | None:
     """Never through a link that the program has put in place of a folder."""
     folder = os.path.dirname(path)
-    return look_at(path) if os.path.realpath(folder) == folder else None
+    status = look_at(path)  # first, since most of a loader's many segments are gone by now
+    return status if status and os.path.realpath(folder) == folder else None

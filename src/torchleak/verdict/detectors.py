@@ -8,6 +8,7 @@ from typing import Iterator
 
 from torchleak.trace.counters import COLLECTED, Samples
 from torchleak.trace.model import Exhaustion, Series
+from torchleak.trace.steps import StepKind
 from torchleak.verdict import thresholds as limit
 from torchleak.verdict.model import Fault, Plateau
 
@@ -51,7 +52,7 @@ def stranded_bytes(samples: Samples) -> int | None:
 def find_stranded(series: Series, exhaustion: Exhaustion | None) -> Iterator[Fault]:
     stranded = stranded_bytes(series.samples)
     if exhaustion:
-        yield from find_shortfall(series, exhaustion)
+        yield from find_shortfall(series.step_kind, exhaustion)
     # On mps there is no `held`: its stranded bytes include the framework's own memory.
     elif (
         (held := series.samples.get("held"))
@@ -61,12 +62,10 @@ def find_stranded(series: Series, exhaustion: Exhaustion | None) -> Iterator[Fau
         yield Fault("fragmentation", "device_reserved", "stranded", series.step_kind, size=stranded)
 
 
-def find_shortfall(series: Series, exhaustion: Exhaustion) -> Iterator[Fault]:
+def find_shortfall(step_kind: StepKind, exhaustion: Exhaustion) -> Iterator[Fault]:
     """An allocation failed for want of less than was stranded."""
     if 0 < (exhaustion.shortfall or 0) <= (stranded := exhaustion.stranded):
-        yield Fault(
-            "fragmentation", "device_reserved", "shortfall", series.step_kind, size=stranded
-        )
+        yield Fault("fragmentation", "device_reserved", "shortfall", step_kind, size=stranded)
 
 
 def readings_until_full(samples: Samples, refusals: int) -> int | None:

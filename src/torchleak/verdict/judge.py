@@ -14,7 +14,7 @@ from torchleak.verdict.detectors import find_shortfall
 from torchleak.verdict.model import Doubt, Fault, Verdict
 from torchleak.verdict.one_series import gravest_first, judge_series
 from torchleak.verdict.outlook import fits_until_it_ends
-from torchleak.verdict.stages import Stage, is_side_work, stages_of
+from torchleak.verdict.stages import Stage, is_side_work, may_prepare, stages_of
 from torchleak.verdict.watching import with_lasting_growth
 
 
@@ -35,7 +35,7 @@ def judge_process(trace: Trace, own: list[Stage], everywhere: list[Stage]) -> Ve
         work = [stage for stage in own if not is_side_work(trace, stage, everywhere)]
     if not work:
         return None
-    verdict = _combine([_judge_stage(trace, stage) for stage in work])
+    verdict = _combine([_judge_stage(trace, stage, everywhere) for stage in work])
     left_out = [stage.lead for stage in own if stage not in work]
     steps = max(series.steps for series in own[0].process.series)
     too_few = [Doubt("min_steps", amount=steps)] if steps < trace.policy.limits.min_steps else []
@@ -48,7 +48,7 @@ def _rank_number(verdict: Verdict) -> int:
     return (verdict.process and verdict.process.identity.rank) or 0
 
 
-def _judge_stage(trace: Trace, stage: Stage) -> Verdict:
+def _judge_stage(trace: Trace, stage: Stage, everywhere: list[Stage]) -> Verdict:
     """The best series is the step, unless another one is where the growth happens."""
     main = stage.lead
     verdicts = {series: judge_series(trace, stage.process, series) for series in stage.series}
@@ -73,7 +73,7 @@ def _judge_stage(trace: Trace, stage: Stage) -> Verdict:
     verdict = replace(verdict, let_go=verdict.let_go or verdicts[main].let_go, left_out=(*phases,))
     if trace.policy.observer == "watch":
         return with_lasting_growth(trace, stage, verdict)
-    return _unless_it_is_set_up(trace, stage, verdict)
+    return _unless_it_is_set_up(trace, stage, verdict, everywhere)
 
 
 def _without_fault(main: Verdict, around: list[Verdict]) -> Verdict:
@@ -85,13 +85,18 @@ def _without_fault(main: Verdict, around: list[Verdict]) -> Verdict:
     return main
 
 
-def _unless_it_is_set_up(trace: Trace, stage: Stage, verdict: Verdict) -> Verdict:
-    """A plain loop that fills a list, and was not seen to its end, may be loading data."""
-    is_unfinished = stage.is_current and stage.process.stop != "ended"
-    is_open = is_unfinished and not trace.policy.is_step_named and not trace.ending.exhaustion
-    if not (is_open and stage.only_loops and stage.may_be_set_up and verdict.growth):
+def _unless_it_is_set_up(
+    trace: Trace, stage: Stage, verdict: Verdict, everywhere: list[Stage]
+) -> Verdict:
+    """A loop that fills a list may be loading data, if its end was not seen or a peer followed."""
+    if not verdict.growth or trace.policy.is_step_named or trace.ending.exhaustion:
         return verdict
-    if not (stage.gathers and fits_until_it_ends(trace, stage, verdict)):
+    if stage.is_current and stage.process.stop != "ended":
+        may_load = stage.only_loops and stage.may_be_set_up and stage.gathers
+        may_load = may_load and fits_until_it_ends(trace, stage, verdict)
+    else:
+        may_load = any(may_prepare(stage, other) for other in everywhere)
+    if not may_load:
         return verdict
     others = tuple(fault for fault in verdict.faults if fault.kind != "leak")
     first = verdict.faults[0]
@@ -171,7 +176,7 @@ def _as_it_ended(trace: Trace, verdict: Verdict) -> Verdict:
     if ending.exhaustion:
         culprits = [f for f in verdict.faults if _used_up(ending.exhaustion.resource, f, verdict)]
         if verdict.series is None:
-            culprits = [*find_shortfall(Series(StepKind("run")), ending.exhaustion)]
+            culprits = [*find_shortfall(StepKind("run"), ending.exhaustion)]
             verdict = replace(verdict, faults=tuple(culprits))
         return verdict if culprits else replace(verdict, faults=(), failure="error")
     if ending.how == "unsupported":
@@ -183,6 +188,8 @@ def _as_it_ended(trace: Trace, verdict: Verdict) -> Verdict:
         return replace(verdict, faults=(), failure="error")
     if ending.how == "cut_short" and verdict.steps < limit.MIN_STEPS and not verdict.faults:
         return replace(verdict, failure="error")
+    if ending.how == "busy":  # whatever it was doing then went unseen
+        return replace(verdict, doubts=(Doubt("busy"), *verdict.doubts))
     return verdict
 
 

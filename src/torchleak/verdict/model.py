@@ -58,9 +58,12 @@ class Allowance:
     counter: str
     rate: float
     name: str = ""
+    """Of a container."""
     limit: int = 0
     """Of a container, in entries."""
     full_bytes: int = 0
+    otherwise: str = ""
+    """What tolerated growth would have been called."""
 
     @property
     def is_notable(self) -> bool:
@@ -70,7 +73,15 @@ class Allowance:
 @dataclass(frozen=True)
 class Doubt:
     cause: Literal[
-        "no_step", "few_steps", "min_steps", "rising", "few_passes", "jump", "set_up", "too_early"
+        "no_step",
+        "few_steps",
+        "min_steps",
+        "rising",
+        "few_passes",
+        "jump",
+        "set_up",
+        "too_early",
+        "busy",
     ]
     counter: str | None = None
     amount: float = 0.0

@@ -32,7 +32,7 @@ def judge_series(trace: Trace, process: ProcessTrace, series: Series) -> Verdict
     is_outer_loop = series.steps < limit.MIN_STEPS and _holds_other_steps(process, series)
     fewest = limit.WARM_UP_STEPS if exhaustion or is_outer_loop else limit.MIN_STEPS
     if min(series.steps, len(series.times) - 1) < fewest:
-        shortfall = detectors.find_shortfall(series, exhaustion) if exhaustion else ()
+        shortfall = detectors.find_shortfall(series.step_kind, exhaustion) if exhaustion else ()
         return replace(verdict, faults=tuple(shortfall), doubts=(Doubt("few_steps"),))
 
     rest = find_unexplained(trace, process, series)
@@ -184,9 +184,9 @@ def _beyond_tolerance(
     passed = [f for f in faults if covers(f.counter, f.rate) and f.evidence != "device_filled"]
     rates = {doubt: kept[doubt.counter or ""].trend.rate for doubt in doubts}
     settled = [doubt for doubt in doubts if covers(doubt.counter or "", rates[doubt])]
-    rest.allowances += [Allowance("tolerated", f.counter, f.rate, f.kind) for f in passed]
+    rest.allowances += [Allowance("tolerated", f.counter, f.rate, otherwise=f.kind) for f in passed]
     rest.allowances += [
-        Allowance("tolerated", d.counter or "", rates[d], "unsure") for d in settled
+        Allowance("tolerated", d.counter or "", rates[d], otherwise="unsure") for d in settled
     ]
     return [f for f in faults if f not in passed], [d for d in doubts if d not in settled]
 

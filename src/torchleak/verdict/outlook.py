@@ -60,6 +60,10 @@ def _what_fills(
     rate = max(verdict.growth.get(name, 0) for name in ("device_allocated", "device_driver"))
     if "device_room" in samples:
         free = samples["device_room"][-1] - _headroom(samples, "device_peak", "device_allocated")
+        # What is kept may also strand the rest of each segment that it lands in.
+        split = samples.get("device_split")
+        if rate and split and keeps_rising(steps, split, limit.RESIDENT):
+            free, rate = free - (split[-1] - split[1]), rate + late_rate(steps, split)
         yield Room(max(0, free), "device"), rate
     elif verdict.process and verdict.process.device_free_bytes is not None:
         yield Room(verdict.process.device_free_bytes, "device"), rate

@@ -39,6 +39,10 @@ class Stage:
         return all(series.step_kind.source == "loop" for series in self.series)
 
     @property
+    def seconds(self) -> float:
+        return self.lead.own_time(-1) - self.lead.own_time(0)
+
+    @property
     def seconds_left(self) -> float | None:
         return next((p.seconds_left for p in self.process.running if p.loop == self.loop), None)
 
@@ -130,10 +134,24 @@ def is_side_work(trace: Trace, stage: Stage, others: Iterable[Stage]) -> bool:
 
 
 def _prepares(earlier: Stage, later: Stage) -> bool:
-    """The later has a better kind of step; or the earlier gathers, and is no like experiment."""
-    (source, steps), (earlier_source, earlier_steps) = later.lead.rank, earlier.lead.rank
-    if source > earlier_source:
+    """The later has a better kind of step, or is real work that may use what was gathered."""
+    if later.lead.rank[0] > earlier.lead.rank[0]:
         return True
+    share = max(
+        later.lead.steps / max(earlier.lead.steps, 1), later.seconds / max(earlier.seconds, 1e-6)
+    )
+    return (share >= limit.SLIGHT_SHARE or not later.has_ended) and _gathers_for(earlier, later)
+
+
+def may_prepare(earlier: Stage, later: Stage) -> bool:
+    """A slight loop of the same kind follows. Either could be the program's real work."""
+    follows = later.lead.times[0] > earlier.lead.times[-1] and later.lead.steps >= limit.MIN_STEPS
+    return follows and later.lead.rank[0] == earlier.lead.rank[0] and _gathers_for(earlier, later)
+
+
+def _gathers_for(earlier: Stage, later: Stage) -> bool:
+    """Not where the two are like experiments."""
+    (source, steps), (earlier_source, earlier_steps) = later.lead.rank, earlier.lead.rank
     if not later.has_ended:
         shares = (each.share_done for each in later.process.running if each.loop == later.loop)
         steps = round(steps / (next(shares, None) or 1))

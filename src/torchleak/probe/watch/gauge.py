@@ -59,7 +59,12 @@ class Gauge:
             for gpu in gpus
         )
         others = sum(cuda.memory_allocated(other) for other in gpus if other != gpu)
-        return {"device_room": room, "device_peak": cuda.max_memory_allocated(gpu) + others}
+        statistics = cuda.memory_stats(gpu)
+        return {
+            "device_room": room,
+            "device_peak": statistics["allocated_bytes.all.peak"] + others,
+            "device_split": statistics["inactive_split_bytes.all.current"],
+        }
 
     def _cuda(self) -> Any:
         cuda = sys.modules.get("torch.cuda") if self._device_name.endswith("cuda") else None

@@ -1,10 +1,14 @@
-"""Supervises one job: keeps its messages, enforces its limits, and ends it between steps."""
+"""Follows one job: keeps its messages, enforces its limits, and ends it between steps.
+
+Every command runs its jobs so. What differs between them is a StopRule.
+"""
 
 import contextlib
 import subprocess
+import threading
 import time
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from torchleak.environments.processes import tethered
 from torchleak.measuring.interruption import WriteActivity
@@ -12,7 +16,17 @@ from torchleak.measuring.output import Output
 from torchleak.measuring.process_tree import ProcessTree
 from torchleak.measuring.request import Request
 from torchleak.protocol.jobs import JOB_FILE, STOP_FILE, Reply
-from torchleak.protocol.messages import Environment, Final, Message, Progress, Question, ScriptEnded
+from torchleak.protocol.messages import (
+    Environment,
+    Final,
+    Hello,
+    Message,
+    Progress,
+    Question,
+    Reading,
+    ScriptEnded,
+)
+from torchleak.trace.steps import Identity
 
 M = TypeVar("M", bound=Message)
 Activity = Literal["busy", "listening", "idle"]
@@ -35,10 +49,45 @@ def create_flag_file(folder: Path, name: str) -> None:
             (folder / name).hardlink_to(folder / JOB_FILE)
 
 
-class Supervisor:
-    def __init__(self, request: Request, *, repeats: bool = False) -> None:
+class StopRule:
+    """Answers a job's processes, and tells when they have shown enough.
+
+    This one leaves that to them: the job ends when one says that it is done.
+    """
+
+    job: "AnyRunner"
+
+    def answer(self, pid: int, message: Message) -> Reply | None:
+        """It may stop the job."""
+        return None
+
+    def has_enough_after(self, silence: float) -> bool:
+        """Asked now and then while no process says anything."""
+        return False
+
+    def awaits_report(self) -> bool:
+        """Whether a job that was stopped must not be killed yet."""
+        return False
+
+    def on_refusal(self) -> None:
+        """The program was kept from doing something, and is about to be killed for it."""
+
+
+R = TypeVar("R", bound=StopRule)
+
+
+class Runner(Generic[R]):
+    def __init__(
+        self,
+        request: Request,
+        rule: R,
+        *,
+        repeats: bool = False,
+        cancelled: threading.Event | None = None,
+    ) -> None:
         """`repeats`: the script is to be run again and again, since it has no step of its own."""
-        self.request, self.repeats = request, repeats
+        self.request, self.rule, self.repeats = request, rule, repeats
+        rule.job, self._cancelled = self, cancelled
         self.output = Output()
         self.messages: list[tuple[int, Message]] = []
         self.status: int | None = None
@@ -54,9 +103,11 @@ class Supervisor:
         self.folder: Path | None = None
         self.drive_status: int | None = None
         self.drive_complaint = ""
-        self.is_stopping = False
+        self.is_stopping = self.has_script_ended = False
         self.stepping: set[int] = set()
-        self._held = contextlib.ExitStack()
+        self.ranks: dict[int, int] = {}
+        """By pid."""
+        self.held = contextlib.ExitStack()
         self._drive: subprocess.Popen[str] | None = None
         self._writing: WriteActivity | None = None
         self._cpu_seconds = 0.0
@@ -67,7 +118,7 @@ class Supervisor:
         self._stopped_at = 0.0
 
     def close(self) -> None:
-        self._held.close()
+        self.held.close()
 
     def last(self, kind: type[M], pid: int | None = None) -> M | None:
         return next(reversed(self.all(kind, pid)), None)
@@ -75,16 +126,27 @@ class Supervisor:
     def all(self, kind: type[M], pid: int | None = None) -> list[M]:
         return [m for sender, m in self.messages if isinstance(m, kind) and pid in (None, sender)]
 
+    @property
+    def waits_for_requests(self) -> bool:
+        """It is a server, and no --drive command is feeding it."""
+        return self.activity == "listening" and self._drive is None
+
     def hear(self, pid: int, message: Message) -> Reply | None:
-        self.heard_at = time.monotonic()
         if isinstance(message, Progress):
             self.stepping.add(pid)
         elif not isinstance(message, Question):
             self.messages.append((pid, message))
-        if isinstance(message, Final):
-            self.stepping.discard(pid)
-            self.stop()
-        return Reply("repeat") if isinstance(message, ScriptEnded) and self.repeats else None
+        match message:
+            case Final():
+                self.stepping.discard(pid)
+                self.stop()
+            case Hello(rank=int(rank)) | Reading(process=Identity(rank=int(rank))):
+                self.ranks[pid] = rank
+            case ScriptEnded() if not self.repeats:
+                self.has_script_ended = True
+        reply = self.rule.answer(pid, message)
+        self.heard_at = time.monotonic()  # the time that the rule took was not the program's
+        return Reply("repeat") if isinstance(message, ScriptEnded) and self.repeats else reply
 
     def stop(self) -> None:
         """Each process parks at the end of its step, and then all are killed together."""
@@ -97,14 +159,20 @@ class Supervisor:
     def refuse(self, reason: str) -> None:
         if not self.refusal:
             self.refusal, self.heard_before_refusal = reason, len(self.messages)
-            self.killed_for = self.killed_for or (None if self.is_stopping else "refusal")
+            if not self.killed_for and not self.is_stopping:
+                self.killed_for = "refusal"
+                self.rule.on_refusal()
 
     def is_time_to_kill(self) -> bool:
         now = time.monotonic()
-        if self.killed_for == "refusal":
-            return True
         if self.tree.exceeds(self.request.cap):
             self.killed_for = self.killed_for or (None if self.is_stopping else "memory")
+            return True
+        if self._cancelled and self._cancelled.is_set():
+            self.stop()
+        if self.is_stopping and self.rule.awaits_report():
+            return False
+        if self.killed_for == "refusal":
             return True
         if self.is_stopping:
             return self.request.target.kind == "scenario" or self._has_finished_writing(now)
@@ -114,12 +182,6 @@ class Supervisor:
             self.killed_for = "time"
             self.stop()
         return False
-
-    def on_silence(self, seconds: float) -> None:
-        """Called now and then while no process says anything."""
-        if self.drive_status is not None and self.activity != "busy":
-            self.killed_for = "drive"
-            self.stop()
 
     def _look(self, now: float) -> None:
         if self.request.target.kind == "scenario":
@@ -132,14 +194,18 @@ class Supervisor:
         is_silent = now - self.heard_at > 2 * _SECONDS_BETWEEN_LOOKS
         if is_silent:
             idles = now - self._busy_at > 2 * _SECONDS_BETWEEN_LOOKS
-            self.activity = "busy" if not idles else "listening" if self.serves() else "idle"
+            self.activity = "busy" if not idles else "listening" if self._serves() else "idle"
         if self.request.drive:
             self._follow_drive(self.request.drive, now)
-        if is_silent:
-            self.on_silence(now - self.heard_at)
+        if is_silent and self.rule.has_enough_after(now - self.heard_at):
+            self.stop()
+        elif is_silent and self.drive_status is not None and self.activity != "busy":
+            self.killed_for = "drive"
+            self.stop()
 
-    def serves(self) -> bool:
-        return self.tree.is_listening()
+    def _serves(self) -> bool:
+        """Ranks listen to each other, and when they all wait they have hung."""
+        return self.tree.is_listening() and (not self.ranks or self.request.drive is not None)
 
     def _follow_drive(self, command: str, now: float) -> None:
         if self.folder is None or self.drive_status is not None:
@@ -149,7 +215,7 @@ class Supervisor:
             waits = self.last(Environment) and now - self._busy_at > _IDLE_SECONDS_BEFORE_DRIVING
             if waits or self.tree.is_listening():
                 words: list[str | Path] = ["/bin/sh", "-c", _DRIVE, "sh", complaints, command]
-                self._drive = self._held.enter_context(tethered(words))
+                self._drive = self.held.enter_context(tethered(words))
         elif self._drive.poll() is not None:
             self.drive_status = self._drive.returncode
             text = complaints.read_text(errors="replace").strip()
@@ -168,3 +234,6 @@ class Supervisor:
             or now - writing.saved_at > _LONGEST_SECONDS_OF_A_LOG
             or now - self._stopped_at > _LONGEST_WRITE_SECONDS
         )
+
+
+AnyRunner = Runner[Any]

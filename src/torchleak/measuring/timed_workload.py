@@ -13,8 +13,8 @@ import psutil
 from torchleak.measuring.failures import failure_of, has_failed
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
+from torchleak.measuring.runner import Runner, StopRule
 from torchleak.measuring.stepping import Stepping
-from torchleak.measuring.supervisor import Supervisor
 from torchleak.protocol.jobs import CHANGED_FILE, Reply, TakeTurns, TimeImport
 from torchleak.protocol.messages import Message, Timed, Turn
 from torchleak.support.errors import Unavailable
@@ -81,7 +81,9 @@ class TimedWorkload:
             self._asked.get()
 
     def _run_once(self) -> Unmeasured | None:
-        job = _TurnSupervisor(self._request, self._task, self._end_turn, self._is_over)
+        rule, step_kind = _TurnRule(self._end_turn, self._is_over), self._task.step_kind
+        repeats = bool(step_kind and step_kind.source == "run")
+        job = Runner(self._request, rule, repeats=repeats, cancelled=self._is_over)
         if self._request.target is IMPORT_TORCH:
             self._measurer.run(TimeImport(), job, self._launch)
             if not (timed := job.last(Timed)):
@@ -89,16 +91,16 @@ class TimedWorkload:
             self._end_turn(timed.seconds)
             return None
         self._measurer.run(self._task, job, self._launch)
-        if job.turn_with_writes is not None:
+        if rule.turn_with_writes is not None:
             # Each process now gets a single turn, which must be worth its start.
             if self._task.turn_seconds and not self._writes:
                 self._task = dataclasses.replace(self._task, turn_seconds=_SINGLE_TURN_SECONDS)
             self._writes = True
-            self._end_turn(job.turn_with_writes)
+            self._end_turn(rule.turn_with_writes)
             return None
-        if has_failed(job) and not (job.turns and job.has_run_out):
+        if has_failed(job) and not (rule.turns and rule.has_run_out):
             return failure_of(job)
-        if not job.turns:  # all of its steps together are shorter than a turn
+        if not rule.turns:  # all of its steps together are shorter than a turn
             if not self._task.turn_seconds:
                 return Unmeasured("error", "it ended before a step could be timed; give it more")
             shorter = _TURN_SECONDS if self._task.turn_seconds > _TURN_SECONDS else 0.0
@@ -126,15 +128,8 @@ def _task_for(request: Request, stepping: Stepping) -> TakeTurns:
     )
 
 
-class _TurnSupervisor(Supervisor):
-    def __init__(
-        self,
-        request: Request,
-        task: TakeTurns,
-        end_turn: Callable[[float], None],
-        is_over: threading.Event,
-    ) -> None:
-        super().__init__(request, repeats=bool(task.step_kind and task.step_kind.source == "run"))
+class _TurnRule(StopRule):
+    def __init__(self, end_turn: Callable[[float], None], is_over: threading.Event) -> None:
         self.turns = 0
         self.turn_with_writes: float | None = None
         """Its files must be undone before the other side runs, so its process ends with it."""
@@ -145,35 +140,29 @@ class _TurnSupervisor(Supervisor):
     @property
     def has_run_out(self) -> bool:
         """Whether it ran out of memory. A leak is then timed again from its start."""
-        raised = (getattr(message, "exhaustion", None) for _, message in self.messages)
-        return self.killed_for == "memory" or any(raised)
+        raised = (getattr(message, "exhaustion", None) for _, message in self.job.messages)
+        return self.job.killed_for == "memory" or any(raised)
 
-    def hear(self, pid: int, message: Message) -> Reply | None:
+    def answer(self, pid: int, message: Message) -> Reply | None:
         if not isinstance(message, Turn):
-            return super().hear(pid, message)
+            return None
         self._timed = self._timed or pid
-        if pid == self._timed and not self.is_stopping:
-            self.stepping.add(pid)
+        if pid == self._timed and not self.job.is_stopping:
+            self.job.stepping.add(pid)
             if message.seconds is not None:
                 self.turns += 1
-                if self.journal and (self.journal / CHANGED_FILE).exists():
+                if self.job.journal and (self.job.journal / CHANGED_FILE).exists():
                     self.turn_with_writes = message.seconds
-                    self.stop()
+                    self.job.stop()
                 else:
                     with self._others_paused(pid):
                         self._end_turn(message.seconds)
             if self._is_over.is_set() or self._needs_restart(pid):
-                self.stop()
-        super().hear(pid, message)
-        return Reply("stop" if self.is_stopping else "go_on")
-
-    def is_time_to_kill(self) -> bool:
-        if self._is_over.is_set():
-            self.stop()
-        return super().is_time_to_kill()
+                self.job.stop()
+        return Reply("stop" if self.job.is_stopping else "go_on")
 
     def _needs_restart(self, pid: int) -> bool:
-        if self.request.target.kind == "scenario" and self.turns >= _TURNS_PER_PROCESS:
+        if self.job.request.target.kind == "scenario" and self.turns >= _TURNS_PER_PROCESS:
             return True
         with contextlib.suppress(psutil.Error):
             resident = psutil.Process(pid).memory_info().rss
@@ -188,7 +177,7 @@ class _TurnSupervisor(Supervisor):
         With several threads `pid` is paused too: its idle ones spin for longer than a turn.
         """
         with contextlib.ExitStack() as paused:
-            for other in self.tree.pids() - {0, pid if self.request.threads == 1 else 0}:
+            for other in self.job.tree.pids() - {0, pid if self.job.request.threads == 1 else 0}:
                 with contextlib.suppress(psutil.Error):
                     (process := psutil.Process(other)).suspend()
                     paused.callback(_resume, process)

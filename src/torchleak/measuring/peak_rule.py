@@ -3,10 +3,9 @@
 import time
 from collections import Counter
 
-from torchleak.measuring.request import Request
-from torchleak.measuring.supervisor import Supervisor
+from torchleak.measuring.runner import StopRule
 from torchleak.protocol.jobs import Reply
-from torchleak.protocol.messages import Message, OnDevice, Progress, ScriptEnded, StartedCuda
+from torchleak.protocol.messages import Message, OnDevice, Progress, StartedCuda
 from torchleak.protocol.peak import Profile, Stepped
 from torchleak.trace.model import Limits
 from torchleak.trace.steps import SOURCES, TRAINING
@@ -83,18 +82,15 @@ class PeakProgress:
         )
 
 
-class PeakSupervisor(Supervisor):
+class PeakRule(StopRule):
     """When enough steps were seen, it asks each for its profile, and then stops them all."""
 
-    def __init__(
-        self, request: Request, device: str, *, is_short_run: bool = False, processes: int = 1
-    ) -> None:
+    def __init__(self, device: str, *, is_short_run: bool = False, processes: int = 1) -> None:
         """`device` is the one that is recorded. So many `processes` must have taken their steps."""
-        super().__init__(request, repeats=request.target.step.source == "run")
         self.device, self._began = device, time.monotonic()
         self.progress: dict[int, PeakProgress] = {}
         self._is_short_run, self._processes = is_short_run, processes
-        self.is_enough = self.has_script_ended = self._has_optimizer = False
+        self.is_enough = self._has_optimizer = False
         self.steps_before_refusal = 0
         """A program that trains and only then does what is refused has still shown its peak.
 
@@ -109,26 +105,24 @@ class PeakSupervisor(Supervisor):
     @property
     def profiles(self) -> dict[int, Profile]:
         """The latest of each process."""
-        return {pid: message for pid, message in self.messages if isinstance(message, Profile)}
+        return {pid: message for pid, message in self.job.messages if isinstance(message, Profile)}
 
     @property
     def has_reported_since_refusal(self) -> bool:
-        later = self.messages[self.heard_before_refusal :]
+        later = self.job.messages[self.job.heard_before_refusal :]
         trainers = {pid for pid, each in self.progress.items() if each.trains}
         return trainers <= {pid for pid, message in later if isinstance(message, Profile)}
 
-    def hear(self, pid: int, message: Message) -> Reply | None:
-        reply = super().hear(pid, message)
-        self.has_script_ended |= isinstance(message, ScriptEnded) and not self.repeats
+    def answer(self, pid: int, message: Message) -> Reply | None:
         if self._records_wrong_device(message):
-            self.stop()
+            self.job.stop()
         if not isinstance(message, Stepped):
-            return reply
-        self.stepping.add(pid)
+            return None
+        self.job.stepping.add(pid)
         now = time.monotonic()
         self._has_optimizer |= message.has_optimizer
         progress = self.progress.setdefault(
-            pid, PeakProgress(self.request.limits, is_short_run=self._is_short_run)
+            pid, PeakProgress(self.job.request.limits, is_short_run=self._is_short_run)
         )
         if pid in self._answering:  # the same step again
             self._answering.remove(pid)
@@ -137,51 +131,44 @@ class PeakSupervisor(Supervisor):
             if progress.is_enough_with(message, now):
                 self._done_at.setdefault(pid, now)
             waited = now - min(self._done_at.values(), default=now)
-            self.is_enough |= len(self._done_at) >= self._processes or self.is_stopping
+            self.is_enough |= len(self._done_at) >= self._processes or self.job.is_stopping
             self.is_enough |= waited > _SECONDS_FOR_OTHER_PROCESSES
             # A server that runs out of requests takes no further step at which it could be asked.
-            is_due = progress.steps >= LEAST_STEPS and self.request.target.kind == "command"
+            is_due = progress.steps >= LEAST_STEPS and self.job.request.target.kind == "command"
             asked = self._asked if self.is_enough else self._asked_early if is_due else {pid}
             if pid not in asked:
                 asked.add(pid)
                 self._answering.add(pid)
                 return Reply("census")
-        return Reply("stop" if self.is_stopping or self._all_have_answered(now) else "go_on")
+        return Reply("stop" if self.job.is_stopping or self._all_have_answered(now) else "go_on")
 
-    def on_silence(self, seconds: float) -> None:
-        has_served = self._asked_early and self.activity == "listening" and self._drive is None
-        if self._all_have_answered(time.monotonic()) or (has_served and seconds > _SILENT_SECONDS):
-            self.stop()
-        else:
-            super().on_silence(seconds)
+    def has_enough_after(self, silence: float) -> bool:
+        has_served = self._asked_early and self.job.waits_for_requests and silence > _SILENT_SECONDS
+        return bool(has_served) or self._all_have_answered(time.monotonic())
 
-    def refuse(self, reason: str) -> None:
-        is_first = not self.refusal
-        super().refuse(reason)
+    def on_refusal(self) -> None:
         sources = ("optimizer",) if self._has_optimizer else ("optimizer", "backward")
         steps = min((c.steps for c in self.progress.values() if c.source in sources), default=0)
-        needed = max(LEAST_STEPS, self.request.limits.min_steps)
-        if is_first and self.killed_for == "refusal" and steps >= needed:
+        needed = max(LEAST_STEPS, self.job.request.limits.min_steps)
+        if steps >= needed:
             self.steps_before_refusal, self._refused_at = steps, time.monotonic()
-            self.stop()
+            self.job.stop()
 
-    def is_time_to_kill(self) -> bool:
-        if not self.steps_before_refusal:
-            return super().is_time_to_kill()
-        is_late = time.monotonic() - self._refused_at > _SECONDS_TO_REPORT
-        return is_late or self.has_reported_since_refusal or self.tree.exceeds(self.request.cap)
+    def awaits_report(self) -> bool:
+        is_in_time = time.monotonic() - self._refused_at <= _SECONDS_TO_REPORT
+        return is_in_time and not self.has_reported_since_refusal
 
     def _records_wrong_device(self, message: Message) -> bool:
         if isinstance(message, OnDevice):
             return message.name != self.device
-        if self.request.probed_device != "auto" or self.device == "cpu" or self.progress:
+        if self.job.request.probed_device != "auto" or self.device == "cpu" or self.progress:
             return False
         # Until a GPU is touched, plain loops count as set-up, and one may never end.
-        is_late = time.monotonic() - self._began > self.request.step_timeout
-        return isinstance(message, Progress) and is_late and not self.last(StartedCuda)
+        is_late = time.monotonic() - self._began > self.job.request.step_timeout
+        return isinstance(message, Progress) and is_late and not self.job.last(StartedCuda)
 
     def _all_have_answered(self, now: float) -> bool:
-        if not self.is_enough or self._answering & self.tree.pids():
+        if not self.is_enough or self._answering & self.job.tree.pids():
             return False
         return all(
             pid in self._asked or now - progress.heard_at > _SILENT_SECONDS

@@ -1,11 +1,12 @@
 """Records the readings of every process of a job, and stops them all when each has shown enough."""
 
+import math
 import time
 from itertools import pairwise
 
 from torchleak.measuring.recorder import Recorder
 from torchleak.measuring.request import Request
-from torchleak.measuring.supervisor import Supervisor
+from torchleak.measuring.runner import StopRule
 from torchleak.protocol.jobs import Reply
 from torchleak.protocol.messages import (
     CensusTaken,
@@ -35,12 +36,10 @@ _SECONDS_BETWEEN_NEWS = 5.0
 _ANNOUNCED = OnceLog()
 
 
-class TraceSupervisor(Supervisor):
+class VerdictRule(StopRule):
     def __init__(self, request: Request) -> None:
-        super().__init__(request)
         self._recorder = Recorder(request.policy, request.probed_device)
         self.trace = self._recorder.trace
-        self.has_script_ended = False
         self._has_fault = False
         self._in_census: set[int] = set()
         self._apart: set[int] = set()
@@ -49,9 +48,8 @@ class TraceSupervisor(Supervisor):
         self._first_step_at: float | None = None
         self._next_news = 0.0
 
-    def begin(self, server: int) -> None:
-        super().begin(server)
-        if self.request.target.kind != "scenario":
+    def _announce(self) -> None:
+        if self.job.request.target.kind != "scenario":
             policy = self.trace.policy
             _ANNOUNCED.say(
                 f"Following its steps for {policy.limits.budget:g} s; for at most "
@@ -59,43 +57,33 @@ class TraceSupervisor(Supervisor):
                 "A busy machine, --min-steps and a search for holes in the heap add to that."
             )
 
-    def hear(self, pid: int, message: Message) -> Reply | None:
-        super().hear(pid, message)
+    def answer(self, pid: int, message: Message) -> Reply | None:
+        if not self._last_heard:
+            self._announce()
         if isinstance(message, Reading):
-            self.stepping.add(pid)
-            if self.is_stopping:
+            self.job.stepping.add(pid)
+            if self.job.is_stopping:
                 return Reply("stop")
         process = self._recorder.hear(pid, message)
-        self._last_heard[pid] = self.heard_at
+        self._last_heard[pid] = time.monotonic()
         if isinstance(message, Reading | CensusTaken):
             self._in_census.discard(pid)
             self._show_progress(process)
             return self._decide(process)
         return self._after_script() if isinstance(message, ScriptEnded) else None
 
-    def is_time_to_kill(self) -> bool:
+    def awaits_report(self) -> bool:
         """A scenario that has its verdict still runs its follow_up, and then says that it ends."""
-        is_judged = self.request.target.kind == "scenario" and self.is_stopping and self._done()
-        is_in_time = time.monotonic() - self.heard_at <= self.request.step_timeout
-        if is_judged and is_in_time and not self.last(Final):
-            return self.tree.exceeds(self.request.cap)
-        return super().is_time_to_kill()
+        is_judged = self.job.request.target.kind == "scenario" and bool(self._done())
+        is_in_time = time.monotonic() - self.job.heard_at <= self.job.request.step_timeout
+        return is_judged and is_in_time and not self.job.last(Final)
 
-    def on_silence(self, seconds: float) -> None:
-        if self._all_are_done():
-            self.stop()
+    def has_enough_after(self, silence: float) -> bool:
         leads = filter(None, map(self._lead, self.trace.processes))
-        began = min((lead.times[1] for lead in leads if lead.steps >= MIN_STEPS), default=None)
-        if self.activity == "listening" and began is not None and self._drive is None:
-            if time.monotonic() - began >= self.request.limits.budget:
-                self.stop()
-        else:
-            super().on_silence(seconds)
-
-    def serves(self) -> bool:
-        """Ranks listen to each other, and when they all wait they have hung."""
-        has_ranks = any(process.role == "rank" for process in self.trace.processes)
-        return super().serves() and (not has_ranks or self.request.drive is not None)
+        now = time.monotonic()
+        began = min((lead.times[1] for lead in leads if lead.steps >= MIN_STEPS), default=now)
+        has_served = self.job.waits_for_requests and now - began >= self.job.request.limits.budget
+        return has_served or self._all_are_done()
 
     def _lead(self, process: ProcessTrace) -> Series | None:
         stage = current_stage(self.trace, process)
@@ -107,7 +95,7 @@ class TraceSupervisor(Supervisor):
     def _decide(self, process: ProcessTrace) -> Reply:
         trace, pid, now = self.trace, process.pid, time.monotonic()
         if pid not in self._apart and self._lead(process):
-            self._apart = {pid, *self._apart & self.tree.pids()}
+            self._apart = {pid, *self._apart & self.job.tree.pids()}
         depth = census_due(trace, process)
         if not depth and process.stop == "ended" and now >= self._next_decision.get(pid, 0):
             stop = should_stop(trace, process)
@@ -123,8 +111,8 @@ class TraceSupervisor(Supervisor):
             self._in_census.add(pid)
             return Reply("census", tuple(self._apart), depth)
         if self._all_are_done():
-            self.stop()
-        return Reply("stop" if self.is_stopping else "go_on", tuple(self._apart))
+            self.job.stop()
+        return Reply("stop" if self.job.is_stopping else "go_on", tuple(self._apart))
 
     def _show_progress(self, process: ProcessTrace) -> None:
         policy, now = self.trace.policy, time.monotonic()
@@ -141,29 +129,38 @@ class TraceSupervisor(Supervisor):
         done, now = self._done(), time.monotonic()
         if not done or any(process.stop == "piled" for process in done):
             return bool(done)
-        if self._in_census and self._in_census & self.tree.pids():
+        if self._in_census and self._in_census & self.job.tree.pids():
             return False
         for process in self.trace.processes:
             lead = process.stop == "ended" and self._may_step_again(process) and self._lead(process)
             # A leak in one process must not pile up while another looks for a late one.
-            if lead and not (self._has_fault and lead.steps >= self.request.limits.max_steps):
+            if lead and not (self._has_fault and lead.steps >= self.job.request.limits.max_steps):
                 return False
-        # A plain loop may only be watching processes that are still starting up.
-        leads = list(filter(None, map(self._lead, done)))
-        if leads and all(lead.step_kind.source == "loop" for lead in leads):
-            starting = {pid for pid, m in self.messages if isinstance(m, Environment)}
-            if (starting - {process.pid for process in self.trace.processes}) & self.tree.pids():
-                return now - min(lead.times[0] for lead in leads) > 2 * self.request.limits.budget
-        return True
+        return not self._awaits_others(list(filter(None, map(self._lead, done))), now)
+
+    def _awaits_others(self, leads: list[Series], now: float) -> bool:
+        """Ranks do not all start at once, and a plain loop may only be watching others start."""
+        seconds = now - min((lead.times[0] for lead in leads), default=-math.inf)
+        if seconds > 2 * self.job.request.limits.budget:
+            return False
+        has_launcher = self.job.request.target.kind == "command" and self.job.ranks
+        if has_launcher and seconds < _SILENT_SECONDS:  # a rank may not even have said hello
+            return True
+        seen = {process.identity.rank for process in self.trace.processes if self._lead(process)}
+        starting = {pid for pid, rank in self.job.ranks.items() if rank not in seen}
+        if all(lead.step_kind.source == "loop" for lead in leads):
+            importers = {pid for pid, m in self.job.messages if isinstance(m, Environment)}
+            starting |= importers - {process.pid for process in self.trace.processes}
+        return bool(starting and starting & self.job.tree.pids())
 
     def _may_step_again(self, process: ProcessTrace) -> bool:
         times = process.latest.times[-3:]
         longest = max((later - earlier for earlier, later in pairwise(times)), default=0.0)
         silence = time.monotonic() - self._last_heard[process.pid]
-        return silence < max(_SILENT_SECONDS, min(3 * longest, self.request.limits.budget))
+        return silence < max(_SILENT_SECONDS, min(3 * longest, self.job.request.limits.budget))
 
     def _after_script(self) -> Reply:
-        step, self.has_script_ended = self.request.target.step.source, True
+        step = self.job.request.target.step.source
         if step != "run" and (step or judge(self.trace).processes):
             return Reply()
         if not step:
