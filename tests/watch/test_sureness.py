@@ -146,6 +146,16 @@ def test_the_time_left_allows_for_the_steps_own_peak():
     assert script.state.record.details["seconds_left"] == pytest.approx((512 - 199) / 25, abs=1)
 
 
+def test_the_time_left_allows_for_what_each_kept_tensor_strands():
+    script = Script(budget=5)
+    for step in range(200):
+        kept = step * 8 * MIB
+        device = {"device_room": 4000 * MIB - kept, "device_split": step * 2 * MIB}
+        script.see(step / 25, step, 0, device_allocated=kept, **device)
+    script.appraise(8)
+    assert script.state.record.details["seconds_left"] == pytest.approx((400 - 199) / 25, abs=0.5)
+
+
 def test_the_warning_is_repeated_when_the_end_is_much_nearer():
     script = Script()
     for step in range(900):

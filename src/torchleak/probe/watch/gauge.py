@@ -59,11 +59,11 @@ class Gauge:
             for gpu in gpus
         )
         others = sum(cuda.memory_allocated(other) for other in gpus if other != gpu)
-        statistics = cuda.memory_stats(gpu)
+        statistics = cuda.memory_stats_as_nested_dict(gpu)
         return {
             "device_room": room,
-            "device_peak": statistics["allocated_bytes.all.peak"] + others,
-            "device_split": statistics["inactive_split_bytes.all.current"],
+            "device_peak": statistics["allocated_bytes"]["all"]["peak"] + others,
+            "device_split": statistics["inactive_split_bytes"]["all"]["current"],
         }
 
     def _cuda(self) -> Any:
