@@ -1,6 +1,5 @@
 """Ordinary CUDA code, run under nullcuda by test_real_torch.py. Prints one JSON object."""
 
-import importlib.util
 import json
 import sys
 import traceback
@@ -116,10 +115,10 @@ WORKLOADS = (
 )
 
 
-def main(probe_module):
-    spec = importlib.util.spec_from_file_location("nullcuda", probe_module)
-    nullcuda = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(nullcuda)
+def main(source_folder):
+    sys.path.append(source_folder)
+    from torchleak.probe import nullcuda
+
     nullcuda.prepare()
     notes_at_start = nullcuda.notes()
     failures = {}

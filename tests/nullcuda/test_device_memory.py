@@ -98,7 +98,7 @@ def test_pinned_tensors_that_are_kept_are_named(check):
 @real
 def test_a_second_gpu_is_more_than_the_stand_in_has(check):
     record = check("def step(): torch.ones(1, device='cuda:1')")
-    assert (record.verdict, "one GPU" in record.reason) == ("unsupported", True)
+    assert (record.verdict, "--gpus" in record.reason) == ("unsupported", True)
 
 
 @real

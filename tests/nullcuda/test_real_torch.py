@@ -8,7 +8,7 @@ import pytest
 
 from torchleak.environments.interpreter import Interpreter
 from torchleak.nullcuda import DEFAULT_CAPACITY, launch_environment
-from torchleak.probe import nullcuda
+from torchleak.support.paths import PACKAGE_DIR
 from torchleak.support.units import MIB
 
 pytestmark = pytest.mark.real_torch
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.real_torch
 def test_ordinary_cuda_code_runs_with_nothing_unimplemented(real_python):
     variables = {**os.environ, "OMP_NUM_THREADS": "1"}
     variables |= launch_environment(Interpreter(real_python), DEFAULT_CAPACITY, variables)
-    command = [real_python, Path(__file__).with_name("cuda_workloads.py"), nullcuda.__file__]
+    command = [real_python, Path(__file__).with_name("cuda_workloads.py"), PACKAGE_DIR.parent]
     report = json.loads(subprocess.check_output(command, env=variables).splitlines()[-1])
     assert (report["failures"], report["unimplemented"]) == ({}, [])
     assert "cuDNN is off" in "".join(report["notes_at_start"])

@@ -67,8 +67,8 @@ def test_expandable_segments_share_the_capacity(run):
     printed = run("""
         malloc(16 * GIB, cuda.cuMemAddressReserve)
         allocation, other = c_uint64(), c_uint64()
-        cuda.cuMemCreate(byref(allocation), c_size_t(9 * GIB))
-        print(free_bytes() // GIB, cuda.cuMemCreate(byref(other), c_size_t(6 * GIB)))
+        cuda.cuMemCreate(byref(allocation), c_size_t(9 * GIB), None)
+        print(free_bytes() // GIB, cuda.cuMemCreate(byref(other), c_size_t(6 * GIB), None))
         cuda.cuMemRelease(allocation)
         print(free_bytes() // GIB, nullcuda.mapped_bytes() // GIB)
     """)
@@ -96,7 +96,6 @@ def test_pointers_keep_their_type_while_others_come_and_go(run):
 def test_reading_back_gives_zeros_and_a_warning(run, kind):
     printed = run(f"""
         device, host = malloc(4), ctypes.create_string_buffer(b"abcd", 4)
-        cuda.cudaMemcpy(device, host, c_size_t(4), 1)
         print(len(nullcuda.notes()))
         cuda.cudaMemcpyAsync(host, device, c_size_t(4), {kind}, None)
         print(host.raw.hex(), nullcuda.notes()[1])

@@ -13,6 +13,7 @@ from torchleak.cli.folders import add_results_option
 from torchleak.cli.verdicts import mask_for
 from torchleak.measuring.measurer import Torch
 from torchleak.measuring.request import Request
+from torchleak.protocol.gpus import MOST_GPUS
 from torchleak.releases.spec import parse_version
 from torchleak.releases.table import newest
 from torchleak.support.errors import UsageError
@@ -111,6 +112,12 @@ def add_program_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--capacity", type=memory_size, metavar="SIZE", help="of nullcuda (default: 16GiB)")
     add(
+        "--gpus",
+        type=_whole(1, MOST_GPUS),
+        metavar="N",
+        help="how many GPUs nullcuda simulates (default: one, or what the launcher starts)",
+    )
+    add(
         "--step",
         metavar="SOURCE",
         help=f"what ends a step: {', '.join(HOOKS)} or MODULE:FUNCTION (default: found as it runs)",
@@ -162,6 +169,7 @@ def read_request(options: argparse.Namespace) -> Request:
         options.memory_cap,
         drive=options.drive,
         tolerate=options.tolerate,
+        gpus=options.gpus,
         undoing=options.undoing,
     )
 
@@ -220,11 +228,11 @@ def positive_seconds(text: str) -> float:
     return seconds
 
 
-def _whole(least: int) -> Callable[[str], int]:
+def _whole(least: int, most: int = _MOST_STEPS) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not text.isdecimal() or len(text) > 9 or not least <= int(text) <= _MOST_STEPS:
+        if not text.isdecimal() or len(text) > 9 or not least <= int(text) <= most:
             raise argparse.ArgumentTypeError(
-                f"{text!r} is not a whole number from {least} to {_MOST_STEPS:,}"
+                f"{text!r} is not a whole number from {least} to {most:,}"
             )
         return int(text)
 

@@ -90,6 +90,7 @@ def run(options: argparse.Namespace) -> int:
             capacity=options.capacity,
             limits=Limits(options.budget),
             tolerate=options.tolerate,
+            gpus=options.gpus,
             is_watched=True,
             undoing=options.undoing,
         )

@@ -62,7 +62,7 @@ def write_stand_ins(site_packages: Path) -> None:
         if library_name(soname) == "cudart":
             version = next(iter(wanted.symbols.values()), None)
             wanted.symbols = dict.fromkeys(EXTENSION_SYMBOLS, version) | wanted.symbols
-    cudnn = cudnn_version(site_packages)
+    cudnn = required_version(site_packages, "cudnn")
 
     def write(soname: str) -> None:
         wanted = imports[soname]
@@ -86,11 +86,12 @@ def torch_objects(site_packages: Path) -> list[Path]:
     return [path for folder in folders for path in shared_objects_in(folder)]
 
 
-def cudnn_version(site_packages: Path) -> list[int]:
-    """Major, minor and patch of the cuDNN that torch asks for; zeros if it names none."""
+def required_version(site_packages: Path, library: str) -> list[int]:
+    """Major, minor and patch of the NVIDIA library that torch asks for; zeros if it names none."""
     for metadata in site_packages.glob("torch-*.dist-info/METADATA"):
         text = metadata.read_text(encoding="utf-8", errors="replace")
-        if match := re.search(r"Requires-Dist: nvidia.cudnn\S*? ?\(?==(\d+)\.(\d+)\.(\d+)", text):
+        pin = rf"Requires-Dist: nvidia.{library}\S*? ?\(?==(\d+)\.(\d+)\.(\d+)"
+        if match := re.search(pin, text):
             return [int(number) for number in match.groups()]
     return [0, 0, 0]
 

@@ -7,7 +7,8 @@ from torchleak.environments.gpu_driver import has_nvidia_driver
 from torchleak.measuring.request import Request
 from torchleak.measuring.runner import AnyRunner
 from torchleak.probe.libc import IS_DARWIN
-from torchleak.protocol.messages import AskedForCuda, OnDevice, StartedCuda
+from torchleak.protocol.gpus import on_one_machine
+from torchleak.protocol.messages import AskedForCuda, OnDevice, PlaysRank, StartedCuda
 
 
 def device_used(job: AnyRunner, pids: Collection[int] = ()) -> str:
@@ -19,6 +20,14 @@ def device_used(job: AnyRunner, pids: Collection[int] = ()) -> str:
             return message.name
     # A process that was killed before its first step could not say more.
     return "cuda" if job.killed_for and not pids and job.last(StartedCuda) else "cpu"
+
+
+def gpus_simulated(job: AnyRunner) -> int | None:
+    """None on any device but nullcuda."""
+    if job.request.device != "nullcuda":
+        return None
+    ranks = max((each.ranks for each in job.all(PlaysRank)), default=1)
+    return ranks if ranks > 1 else on_one_machine(job.request.gpus or 1)
 
 
 def notes_on_device(job: AnyRunner) -> list[str]:

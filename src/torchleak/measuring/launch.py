@@ -58,7 +58,9 @@ def launch_variables(
     elif request.device == "nullcuda":
         variables.pop("CUDA_VISIBLE_DEVICES", None)
         capacity = request.capacity or nullcuda.DEFAULT_CAPACITY
-        variables.update(nullcuda.launch_environment(interpreter, capacity, variables))
+        variables.update(
+            nullcuda.launch_environment(interpreter, capacity, variables, request.gpus)
+        )
     return variables
 
 

@@ -55,6 +55,8 @@ class Request:
     """A shell command that sends a server its traffic."""
     tolerate: int | None = None
     """Bytes of growth a step that pass."""
+    gpus: int | None = None
+    """How many nullcuda simulates. None is one, or as many as the program's launcher starts."""
     is_watched: bool = False
     undoing: Undoing = field(default_factory=Undoing, compare=False, repr=False)
     """Shared by every request that is made from this one."""
@@ -71,6 +73,8 @@ class Request:
             raise UsageError(f"{self.target.name} has no variant {self.variant!r}; {choices}")
         if self.capacity is not None and self.device != "nullcuda":
             raise UsageError("--capacity sizes the stand-in GPU; add --device nullcuda")
+        if self.gpus is not None and self.device != "nullcuda":
+            raise UsageError("--gpus is the number of stand-in GPUs; add --device nullcuda")
 
     @property
     def chosen_size(self) -> str:
@@ -117,6 +121,7 @@ class Request:
             "device": is_program and (self.device, has_nvidia_driver()),
             "size": self.chosen_size != target.default_size(self.device) and self.size,
             "capacity": self.capacity,
+            "gpus": self.gpus,
             "limits": self.limits != Limits() and self.limits,
             "threads": (is_program or self.threads != 1) and self.threads,
             "memory_cap": self.memory_cap,

@@ -21,6 +21,7 @@ from torchleak.protocol.messages import (
     Final,
     Hello,
     Message,
+    PlaysRank,
     Progress,
     Question,
     Reading,
@@ -140,7 +141,9 @@ class Runner(Generic[R]):
             case Final():
                 self.stepping.discard(pid)
                 self.stop()
-            case Hello(rank=int(rank)) | Reading(process=Identity(rank=int(rank))):
+            case (
+                Hello(rank=int(rank)) | PlaysRank(rank) | Reading(process=Identity(rank=int(rank)))
+            ):
                 self.ranks[pid] = rank
             case ScriptEnded() if not self.repeats:
                 self.has_script_ended = True

@@ -24,6 +24,7 @@ SOURCE_DIR = Path(__file__).with_name("runtime")
 # Opened by name at run time. On a machine with a GPU, the real ones must stay out of reach.
 # 2.1.0 opens the driver without its version, as it words an out-of-memory error.
 _DRIVER_SONAMES = (standins.DRIVER_SONAME, "libcuda.so", "libnvidia-ml.so.1")
+_ANY_NCCL = 22105
 _DRIVER_FUNCTION = re.compile(rb"(?<=\0)(?:cu|nvml)[A-Z]\w+(?=\0)")
 
 
@@ -40,7 +41,7 @@ def built_runtime(package_dirs: Sequence[Path], cuda_version: int) -> Path:
                 unfinished = folder.with_suffix(".unfinished")
                 shutil.rmtree(unfinished, ignore_errors=True)
                 unfinished.mkdir()
-                _build(unfinished, callers, cuda_version, standins.cudnn_version(package_dirs[0]))
+                _build(unfinished, callers, cuda_version, package_dirs[0])
                 unfinished.rename(folder)
     except OSError as error:
         raise Unavailable(f"cannot build nullcuda in {cache_dir()}: {error}") from error
@@ -62,7 +63,9 @@ def _key(callers: Iterable[Path], cuda_version: int) -> str:
     return digest.hexdigest()[:16]
 
 
-def _build(folder: Path, callers: Sequence[Path], cuda_version: int, cudnn: Sequence[int]) -> None:
+def _build(folder: Path, callers: Sequence[Path], cuda_version: int, packages: Path) -> None:
+    cudnn = standins.required_version(packages, "cudnn")
+    major, minor, patch = standins.required_version(packages, "nccl")
     imports = nvidia_imports(callers)
     if not any(library_name(soname) == "cudart" for soname in imports):
         raise Unavailable(
@@ -79,6 +82,7 @@ def _build(folder: Path, callers: Sequence[Path], cuda_version: int, cudnn: Sequ
     ]
     runtime = folder / RUNTIME_SONAME
     options = ["-std=c11", f"-DCUDA_VERSION={cuda_version}", f"-I{SOURCE_DIR}", "-pthread"]
+    options.append(f"-DNCCL_VERSION={major * 10_000 + minor * 100 + patch or _ANY_NCCL}")
     sources = sorted(map(str, SOURCE_DIR.glob("*.c")))
     standins.compile_library(runtime, "\n".join(generated), {}, [*options, *sources, "-ldl"])
 

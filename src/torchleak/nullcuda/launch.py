@@ -10,6 +10,7 @@ from pathlib import Path
 from torchleak.environments.interpreter import Interpreter
 from torchleak.environments.standins import find_compiler
 from torchleak.nullcuda.build import RUNTIME_SONAME, built_runtime
+from torchleak.protocol.gpus import GPUS_VARIABLE, device_variables
 from torchleak.support.errors import Unavailable, UsageError
 from torchleak.support.units import GIB, MIB, TIB, format_bytes
 
@@ -42,7 +43,7 @@ def why_unavailable(version: str | None) -> str | None:
 
 
 def launch_environment(
-    interpreter: Interpreter, capacity: int, environ: Mapping[str, str]
+    interpreter: Interpreter, capacity: int, environ: Mapping[str, str], gpus: int | None = None
 ) -> dict[str, str]:
     """The variables to add to `environ` so that "cuda" is nullcuda in `interpreter`."""
     _refuse_unserved_settings(environ)
@@ -70,7 +71,8 @@ def launch_environment(
         "LD_PRELOAD": before_existing("LD_PRELOAD", RUNTIME_SONAME, *aliases),
         "LD_LIBRARY_PATH": before_existing("LD_LIBRARY_PATH", str(folder)),
         "TORCHLEAK_NULLCUDA_CAPACITY": str(capacity),
-        "CUDA_VISIBLE_DEVICES": "0",
+        **device_variables(gpus or 1),
+        GPUS_VARIABLE: str(gpus or ""),
         # Otherwise PyTorch would save empty kernels where a run on a real GPU finds them.
         "USE_PYTORCH_KERNEL_CACHE": "0",
     }

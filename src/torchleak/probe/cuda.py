@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 from torchleak.probe import nullcuda
 from torchleak.probe.devices import Device, DeviceAbsent, try_tensor
+from torchleak.probe.nullcuda.limits import why_unserved
 from torchleak.probe.nvml import Nvml
 from torchleak.probe.resident import kernel_figures
 from torchleak.verdict.thresholds import STRANDED_BYTES
@@ -172,15 +172,7 @@ class NullCuda(Cuda):
         super().__init__()
 
     def cannot_serve(self, error_text: str) -> str | None:
-        if re.search(r"\btriton\b", error_text, re.IGNORECASE):
-            return (
-                "nullcuda cannot run Triton's kernels, which torch.compile makes by default; pass "
-                'backend="aot_eager" to torch.compile, set TORCHDYNAMO_DISABLE=1, or use '
-                "--device cuda"
-            )
-        if re.search(r"invalid device (ordinal|id|argument)", error_text, re.IGNORECASE):
-            return "nullcuda has one GPU, and the workload asks for another; use cuda:0"
-        return None
+        return why_unserved(error_text)
 
     def correct(self, host: dict[str, int]) -> None:
         if "mapped" in host:

@@ -96,6 +96,14 @@ class OnDevice(Message):
 
 
 @dataclass(frozen=True)
+class PlaysRank(Message):
+    """On nullcuda: the process is one of the few ranks that stand for all."""
+
+    rank: int
+    ranks: int
+
+
+@dataclass(frozen=True)
 class Progress(Message):
     pass
 

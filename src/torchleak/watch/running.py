@@ -70,7 +70,7 @@ def _variables(request: Request, interpreter: Interpreter, is_named: bool) -> di
         )
     if request.device == "nullcuda":
         capacity = request.capacity or nullcuda.DEFAULT_CAPACITY
-        variables |= nullcuda.launch_environment(interpreter, capacity, variables)
+        variables |= nullcuda.launch_environment(interpreter, capacity, variables, request.gpus)
     return variables
 
 

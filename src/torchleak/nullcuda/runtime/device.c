@@ -1,12 +1,14 @@
-/* The one device. Its limits are those of compute capability 8.0, which every release from 2.0
+/* The devices, which are all alike. Their limits are those of compute capability 8.0, which every release from 2.0
  * has kernels for, so PyTorch picks the code paths (bfloat16, flash attention) of such a GPU.
- * It can give another capability as its own, to stand for another generation.
+ * They can give another capability as their own, to stand for another generation.
  */
 #define _GNU_SOURCE
 #include "nullcuda.h"
 
 #include <dlfcn.h>
 #include <limits.h>
+#include <stdatomic.h>
+#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -81,20 +83,49 @@ static int value_of(const struct limit *limit)
     }
 }
 
-static int answer(int *result, int value)
+int nullcuda_answer(int *result, int value)
 {
     *result = value;
     return SUCCESS;
 }
 
-int cudaSetDevice(int device) { return device == 0 ? SUCCESS : INVALID_DEVICE; }
-int cudaGetDevice(int *device) { return answer(device, 0); }
-int cudaGetDeviceCount(int *count) { return answer(count, 1); }
-int cudaDeviceCanAccessPeer(int *can) { return answer(can, 0); }
-int cudaDriverGetVersion(int *version) { return answer(version, CUDA_VERSION); }
-int cudaRuntimeGetVersion(int *version) { return answer(version, CUDA_VERSION); }
-int cuptiGetVersion(int *version) { return answer(version, CUDA_VERSION); }
-int cuDeviceGet(int *device) { return answer(device, 0); }
+/* A program may hide some, by setting CUDA_VISIBLE_DEVICES before it starts CUDA. */
+static int device_count(void)
+{
+    const char *text = getenv("TORCHLEAK_NULLCUDA_DEVICES"), *listed = getenv("CUDA_VISIBLE_DEVICES");
+    int count = text ? atoi(text) : 1, visible = listed ? 1 : MAX_DEVICES;
+    for (; listed && *listed; listed++)
+        visible += *listed == ',' && listed[1];
+    return count < visible ? count : visible;
+}
+
+static _Thread_local int current_device;
+static atomic_bool has_context[MAX_DEVICES] = {true};
+
+/* A device that is in use is asked about often, and getenv() is unsafe beside a setenv(). */
+static int check(int device)
+{
+    bool is_in_use = device >= 0 && device < MAX_DEVICES && has_context[device];
+    return is_in_use || (device > 0 && device < device_count()) ? SUCCESS : INVALID_DEVICE;
+}
+
+int cudaSetDevice(int device)
+{
+    if (check(device) != SUCCESS)
+        return INVALID_DEVICE;
+    has_context[current_device = device] = true;
+    return SUCCESS;
+}
+
+int nullcuda_current_device(void) { return current_device; }
+int cudaGetDevice(int *device) { return nullcuda_answer(device, current_device); }
+int cudaGetDeviceCount(int *count) { return nullcuda_answer(count, device_count()); }
+int cudaDeviceCanAccessPeer(int *can, int one, int other) { return nullcuda_answer(can, one != other); }
+int cudaDriverGetVersion(int *version) { return nullcuda_answer(version, CUDA_VERSION); }
+int cudaRuntimeGetVersion(int *version) { return nullcuda_answer(version, CUDA_VERSION); }
+int cuptiGetVersion(int *version) { return nullcuda_answer(version, CUDA_VERSION); }
+int cuDeviceGet(int *device, int index) { return nullcuda_answer(device, index); }
+int cuCtxGetDevice(int *device) { return cudaGetDevice(device); }
 
 int cudaGetDeviceProperties(char *properties, int device)
 {
@@ -104,7 +135,7 @@ int cudaGetDeviceProperties(char *properties, int device)
     memcpy(properties + TOTAL_MEMORY_OFFSET, &capacity, sizeof capacity);
     for (int index = 0; index < LIMITS; index++)
         memcpy(properties + limits[index].offset, &(int){value_of(&limits[index])}, sizeof(int));
-    return cudaSetDevice(device);
+    return check(device);
 }
 
 int cudaGetDeviceProperties_v2(char *properties, int device)
@@ -118,14 +149,14 @@ int cudaDeviceGetAttribute(int *value, int attribute, int device)
     for (int index = 0; index < LIMITS; index++)
         if (limits[index].attribute == attribute)
             *value = value_of(&limits[index]);
-    return cudaSetDevice(device);
+    return check(device);
 }
 
 int cuDeviceGetAttribute(int *value, int attribute, int device)
 {
     enum { VIRTUAL_MEMORY_SUPPORTED = 102 };
     if (attribute == VIRTUAL_MEMORY_SUPPORTED)
-        return answer(value, 1);
+        return nullcuda_answer(value, 1);
     return cudaDeviceGetAttribute(value, attribute, device);
 }
 
@@ -151,7 +182,7 @@ int cudaFuncGetAttributes(struct function_attributes *attributes)
 int cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, handle kernel, int block_size)
 {
     int fit = THREADS_PER_MULTIPROCESSOR / (block_size > 0 ? block_size : 1);
-    return answer(blocks, fit < BLOCKS_PER_MULTIPROCESSOR ? fit : BLOCKS_PER_MULTIPROCESSOR);
+    return nullcuda_answer(blocks, fit < BLOCKS_PER_MULTIPROCESSOR ? fit : BLOCKS_PER_MULTIPROCESSOR);
 }
 
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks, handle kernel, int size)
@@ -178,11 +209,11 @@ int cuDevicePrimaryCtxRetain(handle *context) { return cuCtxGetCurrent(context);
 int cuDevicePrimaryCtxGetState(int device, int *flags, int *active)
 {
     *flags = 0;
-    return answer(active, device == 0);
+    return nullcuda_answer(active, check(device) == SUCCESS && has_context[device]);
 }
 
 /* An out-of-memory message lists the other processes on the device. */
-int nvmlDeviceGetComputeRunningProcesses(handle device, int *count) { return answer(count, 0); }
+int nvmlDeviceGetComputeRunningProcesses(handle device, int *count) { return nullcuda_answer(count, 0); }
 
 /* Newer releases ask the runtime for the driver's functions. */
 

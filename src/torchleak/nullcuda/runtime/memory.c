@@ -1,5 +1,5 @@
-/* Device memory is address space that can be neither read nor written, counted against a
- * capacity. It never becomes resident, and host code that follows a device pointer crashes as it
+/* Device memory is address space that can be neither read nor written, counted against its
+ * device's capacity. It never becomes resident, and host code that follows a device pointer crashes as it
  * would with a GPU. Pinned memory is ordinary heap.
  */
 #define _GNU_SOURCE
@@ -25,13 +25,14 @@ struct region {
     uintptr_t start;
     size_t size;
     enum memory_type type;
+    int device;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 /* Highest address first: mmap works downwards, so most insertions are at the end. */
 static struct region regions[MAX_REGIONS];
 static size_t region_count;
-static atomic_size_t used_bytes, mapped_bytes;
+static atomic_size_t used_bytes[MAX_DEVICES], mapped_bytes;
 
 /* The table of regions */
 
@@ -55,36 +56,36 @@ static bool add_region(void *start, size_t size, enum memory_type type)
     if (has_room) {
         size_t index = first_at_or_below((uintptr_t)start);
         memmove(&regions[index + 1], &regions[index], (region_count++ - index) * sizeof *regions);
-        regions[index] = (struct region){(uintptr_t)start, size, type};
+        regions[index] = (struct region){(uintptr_t)start, size, type, nullcuda_current_device()};
     }
     pthread_mutex_unlock(&lock);
     return has_room;
 }
 
-/* Returns the size of the region, or 0 if none of that type starts there. */
-static size_t remove_region(void *start, enum memory_type type)
+/* Its size is 0 if none of that type starts there. */
+static struct region remove_region(void *start, enum memory_type type)
 {
-    size_t size = 0;
+    struct region removed = {0};
     pthread_mutex_lock(&lock);
     size_t index = first_at_or_below((uintptr_t)start);
     struct region *found = &regions[index];
     if (index < region_count && found->start == (uintptr_t)start && found->type == type) {
-        size = found->size;
+        removed = *found;
         memmove(found, found + 1, (--region_count - index) * sizeof *regions);
     }
     pthread_mutex_unlock(&lock);
-    return size;
+    return removed;
 }
 
-static enum memory_type type_of(const void *pointer)
+static struct region region_of(const void *pointer)
 {
     uintptr_t address = (uintptr_t)pointer;
     pthread_mutex_lock(&lock);
     size_t index = first_at_or_below(address);
     bool inside = index < region_count && address - regions[index].start < regions[index].size;
-    enum memory_type type = inside ? regions[index].type : UNREGISTERED;
+    struct region found = inside ? regions[index] : (struct region){.type = UNREGISTERED};
     pthread_mutex_unlock(&lock);
-    return type;
+    return found;
 }
 
 /* Capacity and address space */
@@ -96,15 +97,22 @@ size_t nullcuda_capacity(void)
 }
 
 size_t nullcuda_mapped_bytes(void) { return mapped_bytes; }
-size_t nullcuda_used_bytes(void) { return used_bytes; }
 
-static bool take_capacity(size_t size)
+size_t nullcuda_used_bytes(void)
 {
-    size_t capacity = nullcuda_capacity(), used = used_bytes;
+    size_t total = 0;
+    for (int device = 0; device < MAX_DEVICES; device++)
+        total += used_bytes[device];
+    return total;
+}
+
+static bool take_capacity(int device, size_t size)
+{
+    size_t capacity = nullcuda_capacity(), used = used_bytes[device];
     do {
         if (size > capacity || used > capacity - size)
             return false;
-    } while (!atomic_compare_exchange_weak(&used_bytes, &used, used + size));
+    } while (!atomic_compare_exchange_weak(&used_bytes[device], &used, used + size));
     return true;
 }
 
@@ -123,14 +131,15 @@ static void *map_addresses(size_t size)
     return start;
 }
 
-static size_t unmap_addresses(void *start)
+static struct region unmap_addresses(void *start)
 {
-    size_t size = remove_region(start, DEVICE);
-    if (size) {
-        munmap(start, size);
-        mapped_bytes -= whole_pages(size);
+    struct region region = remove_region(start, DEVICE);
+    if (region.size) {
+        nullcuda_forget(start, region.size);
+        munmap(start, region.size);
+        mapped_bytes -= whole_pages(region.size);
     }
-    return size;
+    return region;
 }
 
 /* Device memory */
@@ -140,25 +149,25 @@ int cudaMalloc(void **pointer, size_t size)
     *pointer = NULL;
     if (size == 0)
         return SUCCESS;
-    if (!take_capacity(size))
+    if (!take_capacity(nullcuda_current_device(), size))
         return OUT_OF_MEMORY;
     *pointer = map_addresses(size);
     if (!*pointer)
-        used_bytes -= size;
+        used_bytes[nullcuda_current_device()] -= size;
     return *pointer ? SUCCESS : OUT_OF_MEMORY;
 }
 
 int cudaFree(void *pointer)
 {
-    size_t size = unmap_addresses(pointer);
-    used_bytes -= size;
-    return size || !pointer ? SUCCESS : INVALID_VALUE;
+    struct region region = unmap_addresses(pointer);
+    used_bytes[region.device] -= region.size;
+    return region.size || !pointer ? SUCCESS : INVALID_VALUE;
 }
 
 int cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes)
 {
     *total_bytes = nullcuda_capacity();
-    *free_bytes = *total_bytes - used_bytes;
+    *free_bytes = *total_bytes - used_bytes[nullcuda_current_device()];
     return SUCCESS;
 }
 
@@ -170,7 +179,7 @@ int cuMemAddressReserve(void **start, size_t size)
     return *start ? SUCCESS : OUT_OF_MEMORY;
 }
 
-int cuMemAddressFree(void *start) { return unmap_addresses(start) ? SUCCESS : INVALID_VALUE; }
+int cuMemAddressFree(void *start) { return unmap_addresses(start).size ? SUCCESS : INVALID_VALUE; }
 
 int cuMemGetAllocationGranularity(size_t *granularity)
 {
@@ -178,21 +187,26 @@ int cuMemGetAllocationGranularity(size_t *granularity)
     return SUCCESS;
 }
 
-/* The handle is a serial number above the size in granules, so nothing has to be stored. */
-int cuMemCreate(uint64_t *allocation, size_t size)
+struct allocation_properties { /* the start of CUmemAllocationProp */
+    int type, handle_types, location_type, device;
+};
+
+/* The handle is a serial number, the device and the size in granules, so nothing is stored. */
+int cuMemCreate(uint64_t *allocation, size_t size, const struct allocation_properties *properties)
 {
     static atomic_uint serial;
-    if (size == 0 || size % GRANULE)
+    unsigned device = properties ? properties->device : 0;
+    if (size == 0 || size % GRANULE || device >= MAX_DEVICES)
         return INVALID_VALUE;
-    if (!take_capacity(size))
+    if (!take_capacity(device, size))
         return OUT_OF_MEMORY;
-    *allocation = (uint64_t)serial++ << 32 | size / GRANULE;
+    *allocation = ((uint64_t)serial++ * MAX_DEVICES + device) << 32 | size / GRANULE;
     return SUCCESS;
 }
 
 int cuMemRelease(uint64_t allocation)
 {
-    used_bytes -= (allocation & UINT32_MAX) * GRANULE;
+    used_bytes[(allocation >> 32) % MAX_DEVICES] -= (allocation & UINT32_MAX) * GRANULE;
     return SUCCESS;
 }
 
@@ -214,7 +228,7 @@ int cudaMallocHost(void **pointer, size_t size) { return cudaHostAlloc(pointer, 
 
 int cudaFreeHost(void *pointer)
 {
-    if (pointer && !remove_region(pointer, PINNED))
+    if (pointer && !remove_region(pointer, PINNED).size)
         return INVALID_VALUE;
     free(pointer);
     return SUCCESS;
@@ -229,7 +243,7 @@ int cudaHostRegister(void *pointer, size_t size)
 
 int cudaHostUnregister(void *pointer)
 {
-    return remove_region(pointer, PINNED) ? SUCCESS : INVALID_VALUE;
+    return remove_region(pointer, PINNED).size ? SUCCESS : INVALID_VALUE;
 }
 
 struct pointer_attributes {
@@ -240,31 +254,42 @@ struct pointer_attributes {
 
 int cudaPointerGetAttributes(struct pointer_attributes *attributes, void *pointer)
 {
-    enum memory_type type = type_of(pointer);
+    struct region region = region_of(pointer);
+    enum memory_type type = region.type;
     *attributes = (struct pointer_attributes){
         .type = type,
+        .device = region.device,
         .on_device = type == UNREGISTERED ? NULL : pointer,
         .on_host = type == DEVICE ? NULL : pointer,
     };
     return SUCCESS;
 }
 
-/* Copies. What goes to the device is dropped, and what comes back is zeros. The asynchronous
- * forms take a stream as well, and finish at once. */
+/* Copies. Only small values are kept on the device, and all else comes back as zeros. The
+ * asynchronous forms take a stream as well, and finish at once. */
 
 int cudaMemcpy(void *to, const void *from, size_t size, enum copy_kind kind)
 {
-    bool to_device = kind == INFERRED ? type_of(to) == DEVICE
-                                      : kind == HOST_TO_DEVICE || kind == DEVICE_TO_DEVICE;
-    if (to_device || size == 0)
+    if (size == 0)
         return SUCCESS;
-    if (kind == DEVICE_TO_HOST || type_of(from) == DEVICE) {
-        nullcuda_pretend(READ_BACK);
-        memset(to, 0, size);
-    } else {
+    bool to_device = kind == INFERRED ? region_of(to).type == DEVICE
+                                      : kind == HOST_TO_DEVICE || kind == DEVICE_TO_DEVICE;
+    bool from_device = kind == DEVICE_TO_HOST || kind == DEVICE_TO_DEVICE ||
+                       region_of(from).type == DEVICE;
+    if (to_device && from_device)
+        nullcuda_copy_on_device(to, from, size);
+    else if (to_device)
+        nullcuda_remember(to, from, size, EXACT);
+    else if (!from_device)
         memmove(to, from, size);
-    }
+    else if (nullcuda_recall(to, from, size) != EXACT)
+        nullcuda_pretend(READ_BACK);
     return SUCCESS;
+}
+
+int cudaMemcpyPeerAsync(void *to, int to_device, const void *from, int from_device, size_t size)
+{
+    return cudaMemcpy(to, from, size, DEVICE_TO_DEVICE);
 }
 
 int cudaMemcpyAsync(void *to, const void *from, size_t size, enum copy_kind kind)

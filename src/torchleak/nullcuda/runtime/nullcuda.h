@@ -1,4 +1,4 @@
-/* A CUDA runtime with one device that accounts for memory and computes nothing.
+/* A CUDA runtime that accounts for memory and computes nothing.
  *
  * These files define the functions that must give an answer. Those that may do nothing are
  * listed in no_ops.txt. Every other function that torch links is generated as a call to
@@ -8,7 +8,7 @@
  * No CUDA header is needed, so types are spelled by their size: an enum is an int, and a handle
  * is a pointer that nobody follows.
  *
- * The build defines CUDA_VERSION as CUDA does: 12010 for 12.1.
+ * The build defines CUDA_VERSION as CUDA does (12010 for 12.1), and NCCL_VERSION as NCCL does.
  */
 #ifndef NULLCUDA_H
 #define NULLCUDA_H
@@ -31,7 +31,18 @@ typedef void *handle;
 /* What a workload did that gives made-up answers. probe/nullcuda.py asks by number. */
 enum pretence { READ_BACK = 0, TIMED_EVENTS = 1, PRETENCES };
 
+/* How well the contents of some device memory are known. What is unknown reads as zeros. */
+enum knowledge { UNKNOWN, DOUBTFUL, EXACT };
+enum { MAX_DEVICES = 16, LARGEST_VALUE = 32 << 10 };
+
+int nullcuda_answer(int *result, int value);
+int nullcuda_current_device(void);
 size_t nullcuda_capacity(void);
+int nullcuda_launch(void);
+void nullcuda_remember(const void *on_device, const void *bytes, size_t size, enum knowledge known);
+enum knowledge nullcuda_recall(void *bytes, const void *on_device, size_t size);
+void nullcuda_forget(const void *on_device, size_t size);
+void nullcuda_copy_on_device(const void *to, const void *from, size_t size);
 int nullcuda_new_handle(handle *created);
 void nullcuda_pretend(enum pretence what);
 int nullcuda_unimplemented(const char *function);

@@ -71,7 +71,7 @@ const char *cudaGetErrorString(enum status status)
     case SUCCESS: return "no error";
     case INVALID_VALUE: return "invalid argument";
     case OUT_OF_MEMORY: return "out of memory";
-    case INVALID_DEVICE: return "invalid device ordinal (nullcuda has one device)";
+    case INVALID_DEVICE: return "invalid device ordinal";
     case NOT_FOUND: return "named symbol not found";
     case NOT_SUPPORTED: return last_refusal;
     }
