@@ -67,7 +67,7 @@ def streams_and_pinned_memory():
         moved = pinned.to("cuda", non_blocking=True)
     moved.record_stream(torch.cuda.current_stream())
     stream.record_event().synchronize()
-    assert moved.tolist() == [0, 0, 0, 0]
+    assert moved.tolist() == [0, 1, 2, 3]
 
 
 def kernels_compiled_at_run_time():

@@ -1,6 +1,6 @@
 """Whether a request's device is there, which one the program took, and which it wanted."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from torchleak import nullcuda
 from torchleak.environments.gpu_driver import has_nvidia_driver
@@ -36,6 +36,7 @@ def notes_on_device(job: AnyRunner) -> list[str]:
     is_hidden = job.request.device == "cpu"
     if is_hidden and used != "cpu":
         notes.append(f"--device cpu could not hide {used} from the program, so that is measured.")
+    notes += _about_ranks(job)
     asked = job.all(AskedForCuda)
     if asked and not job.last(StartedCuda):
         place = f" ({asked[0].place})" if asked[0].place else ""
@@ -45,6 +46,22 @@ def notes_on_device(job: AnyRunner) -> list[str]:
             "measured. --device nullcuda stands in for a GPU, on Linux."
         )
     return notes
+
+
+def _about_ranks(job: AnyRunner) -> Iterator[str]:
+    asked, count = job.request.gpus or 0, gpus_simulated(job) or 1
+    if played := sorted({each.rank for each in job.all(PlaysRank)}):
+        *others, last = map(str, played)
+        named = f"ranks {', '.join(others)} and {last} were" if others else f"rank {last} was"
+        yield (
+            f"Of {count:,} ranks, {named} simulated, and the others taken to be like them. NCCL's "
+            "own buffers lie outside PyTorch's allocator, and are not counted."
+        )
+    if count < asked:
+        yield (
+            f"The program had {count:,} of the {asked:,} GPUs that --gpus names: its launcher "
+            "decides how many ranks there are. torchrun is taken to run on enough machines."
+        )
 
 
 def why_unsupported(request: Request, release: str | None) -> str | None:

@@ -8,7 +8,7 @@
 #include <stdatomic.h>
 #include <string.h>
 
-enum { UNIQUE_ID_BYTES = 128, RANK_BITS = 20, ALIGNMENT_BITS = 4, NO_COLOUR = -1 };
+enum { UNIQUE_ID_BYTES = 128, RANK_BITS = 20, ALIGNMENT_BITS = 4 };
 enum type { INT8, UINT8, INT32, UINT32, INT64, UINT64, FLOAT16, FLOAT32, FLOAT64, BFLOAT16 };
 enum operation { SUM, PRODUCT, MAXIMUM, MINIMUM, AVERAGE, PREMULTIPLIED_SUM };
 typedef struct { char bytes[UNIQUE_ID_BYTES]; } unique_id;
@@ -60,16 +60,6 @@ int ncclCommInitAll(handle *comms, int devices)
     for (int rank = 0; rank < devices; rank++)
         join(&comms[rank], devices, rank);
     return SUCCESS;
-}
-
-/* Only the absent ranks could tell who else has this colour, so the probe says it beforehand. */
-static atomic_int ranks_of_next_split = 1;
-void nullcuda_expect_split(int ranks) { ranks_of_next_split = ranks; }
-
-int ncclCommSplit(handle parent, int colour, int key, handle *comm)
-{
-    *comm = NULL;
-    return colour == NO_COLOUR ? SUCCESS : join(comm, ranks_of_next_split, key % ranks_of_next_split);
 }
 
 int ncclCommRegister(handle comm, void *buffer, size_t size, handle *registration)

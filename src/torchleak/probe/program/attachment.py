@@ -11,6 +11,7 @@ from typing import Any, Callable
 
 from torchleak.probe import nullcuda
 from torchleak.probe.host import Host
+from torchleak.probe.nullcuda.groups import Groups
 from torchleak.probe.program.functions import count_calls_of
 from torchleak.probe.program.hooks import install_hooks
 from torchleak.probe.program.imports import after_import
@@ -19,6 +20,7 @@ from torchleak.probe.program.sources import Sources
 from torchleak.probe.program.steps import Steps
 from torchleak.probe.sampler import StepCounter
 from torchleak.protocol.jobs import Job, Program
+from torchleak.protocol.messages import Message
 
 
 class Attachment(ABC):
@@ -29,9 +31,12 @@ class Attachment(ABC):
         self.job, self.program, self.folder = job, job.workload, folder
         self.steps = Steps(self.on_step, self.program.step.source)
         self.host: Host | None = None
+        self._groups = Groups(folder, self.tell) if job.device == "nullcuda" else None
 
     def join(self, loops: Loops, run_main: Callable[[CodeType], None] | None = None) -> None:
         Sources(self.program, loops).install(run_main)
+        if self._groups:
+            self._groups.install()
         after_import("torch", self.on_torch)
         if function := self.program.step.function:
             count_calls_of(function, self.steps, self.on_missing_function)
@@ -41,6 +46,8 @@ class Attachment(ABC):
     def on_torch(self, torch: Any) -> None:
         if self.job.device == "nullcuda":
             nullcuda.prepare()
+        if self._groups:
+            self._groups.prepare(torch)
         install_hooks(self.steps)
 
     def before_fork(self) -> None:
@@ -50,6 +57,9 @@ class Attachment(ABC):
     def on_fork(self) -> None:
         self.host = None
         self.steps.reset()
+
+    @abstractmethod
+    def tell(self, message: Message) -> None: ...
 
     @abstractmethod
     def on_step(self, counter: StepCounter) -> None: ...

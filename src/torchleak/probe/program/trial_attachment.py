@@ -35,7 +35,7 @@ from torchleak.probe.program.script import Script
 from torchleak.probe.sampler import StepCounter
 from torchleak.probe.watch.attachment import WatchAttachment
 from torchleak.protocol.jobs import Job, Program, Watch
-from torchleak.protocol.messages import Failed, Progress, ScriptEnded, Stopped
+from torchleak.protocol.messages import Failed, Message, Progress, ScriptEnded, Stopped
 from torchleak.trace.steps import TRAINING, Identity, StepKind
 
 
@@ -69,10 +69,13 @@ class TrialAttachment(Attachment):
             announce_torch(self._channel)
         return self._channel
 
+    def tell(self, message: Message) -> None:
+        self.channel.send(message)
+
     def on_torch(self, torch: Any) -> None:
         announce_torch(self.channel)
         if self.job.device == "auto":
-            report_gpu_use(lambda message: self.channel.send(message))
+            report_gpu_use(self.tell)
         super().on_torch(torch)
         self._open_host()
         # multiprocessing removes its folder only when a process exits in good order.

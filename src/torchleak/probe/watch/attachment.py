@@ -70,6 +70,9 @@ class WatchAttachment(Attachment):
             if is_the_programs(error):
                 raise
 
+    def tell(self, message: Message) -> None:
+        self._post(message)
+
     def on_torch(self, torch: Any) -> None:
         with self._harmless():
             self._post(describe_environment())

@@ -1,0 +1,168 @@
+"""Process groups whose other ranks are not there. PyTorch's own NCCL code runs all the same."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+import time
+import weakref
+from typing import Any, Callable, Iterator
+from urllib.parse import parse_qsl, urlsplit
+
+from torchleak.probe.nullcuda.collectives import HostCollectives
+from torchleak.probe.nullcuda.launchers import keep_to_this_machine, seat, seat_at_start
+from torchleak.probe.nullcuda.limits import LIMIT
+from torchleak.probe.program import compiler
+from torchleak.probe.program.imports import after_import
+from torchleak.protocol.messages import Message, PlaysRank
+
+_UNIQUE_ID = bytes(128)
+_COMMUNICATORS_IN_A_GROUP = 32
+_EARLY_FORWARD_PASSES, _WATCHDOG_SECONDS = 3, 0.25
+
+
+class Groups:
+    """Make it first of all: a rank that is not needed sleeps here."""
+
+    def __init__(self, folder: str, tell: Callable[[Message], None]) -> None:
+        self._folder, self._tell = folder, tell
+        self.ranks = seat_at_start(folder)
+        self._is_alone = False
+
+    def install(self) -> None:
+        if self.ranks:
+            self._tell(PlaysRank(self.ranks.rank, self.ranks.count))
+        after_import("torch.distributed.launcher.api", keep_to_this_machine)
+
+    def prepare(self, torch: Any) -> None:
+        if not torch.distributed.is_available():
+            return
+        self._dist, self._c10d = torch.distributed, torch.distributed.distributed_c10d
+        collectives = HostCollectives(torch, lambda: self.ranks)
+        _replace(self._c10d, "rendezvous", self._rendezvous)
+        _replace(self._c10d, "_new_process_group_helper", self._new_group)
+        stand_ins: dict[str, Callable[..., Any]] = {
+            "_store_based_barrier": lambda original, given: None,
+            # A split learns its size from the other ranks, so each group is made afresh.
+            "_get_split_source": lambda original, given: None,
+            "split_group": self._split,
+            **collectives.stand_ins(),
+        }
+        for name, stand_in in stand_ins.items():
+            _replace(self._c10d, name, stand_in, lambda: self._is_alone)
+        # They compare what the ranks hold, partly in kernels.
+        verify = self._dist._verify_params_across_processes
+        self._dist._verify_params_across_processes = lambda *args: self._is_alone or verify(*args)
+        _let_the_watchdog_catch_up(self._dist.Reducer)
+
+    def _rendezvous(self, original: Any, given: dict[str, Any]) -> Iterator[tuple[Any, int, int]]:
+        query = dict(parse_qsl(urlsplit(str(given["url"])).query))
+        rank, count = (
+            given[name] if given[name] >= 0 else query.get(name) or os.environ.get(name.upper())
+            for name in ("rank", "world_size")
+        )
+        if rank is None or count is None or int(count) < 2:
+            return original()  # type: ignore[no-any-return]
+        return iter([(self._dist.HashStore(), int(rank), int(count))])
+
+    def _new_group(self, original: Any, given: dict[str, Any]) -> Any:
+        size, rank, backend = given["group_size"], given["group_rank"], given["backend"]
+        if not given["global_ranks_in_group"]:  # the default group
+            self._is_alone = size > 1 and "fake" not in backend
+            if self._is_alone:
+                self._join(rank, size)
+        if not self._is_alone or rank is None:
+            return original()
+        if "mpi" in backend or "ucc" in backend:
+            raise RuntimeError(f"{LIMIT} stand in for the {backend} backend; use nccl or gloo")
+        store = self._store_with_ids(given["group_name"], rank, size)
+        if backend == "nccl":
+            return original(store=store)
+        options = {name: None for name in ("pg_options", "backend_options") if name in given}
+        group, store = original(
+            store=store,
+            backend=self._c10d.Backend("nccl"),
+            **options if backend == "gloo" else {},
+        )
+        if store is not None:
+            self._add_host_backend(group, rank, size)
+            self._c10d._world.pg_map[group] = (backend, store)
+        return group, store
+
+    def _join(self, rank: int, count: int) -> None:
+        if self.ranks is None or self.ranks.count != count:
+            self.ranks = seat(self._folder, count, rank)
+        self.ranks.rank = rank
+        self._tell(PlaysRank(rank, count))
+        # Above this many ranks, NCCL would be given several ids to start from.
+        os.environ["TORCH_NCCL_RANKS_PER_ROOT"] = str(count)
+
+    def _store_with_ids(self, name: str, rank: int, size: int) -> Any:
+        """Under each key at which a rank looks for the id that NCCL gave another."""
+        store = self._dist.HashStore()
+        own = self._dist.PrefixStore("cuda/", self._dist.PrefixStore(f"{name}/", store))
+        pairs = (f"{min(rank, peer)}:{max(rank, peer)}" for peer in range(size))
+        for key in (*map(str, range(_COMMUNICATORS_IN_A_GROUP)), *pairs):
+            own.set(key, _UNIQUE_ID)
+        return store
+
+    def _add_host_backend(self, group: Any, rank: int, size: int) -> None:
+        """In place of gloo. Its collectives on the GPU go by NCCL, which takes as little there."""
+        torch = sys.modules["torch"]
+        fake = getattr(torch._C._distributed_c10d, "FakeProcessGroup", None)
+        if fake is None:
+            raise RuntimeError(f"{LIMIT} stand in for gloo before torch 2.1; use nccl alone")
+        backend = getattr(fake, "_create_internal", fake)(rank, size)
+        group._register_backend(torch.device("cpu"), group.BackendType.GLOO, backend)
+
+    def _split(self, original: Any, given: dict[str, Any]) -> Any:
+        everyone = self._dist.get_process_group_ranks(given["parent_pg"] or self._dist.group.WORLD)
+        parts = ([everyone[index] for index in part] for part in given["split_ranks"])
+        own = next((part for part in parts if self._dist.get_rank() in part), None)
+        return own and self._dist.new_group(own)
+
+
+def _let_the_watchdog_catch_up(reducer_class: Any) -> None:
+    """DDP remakes its buckets for the second step, and NCCL's watchdog may still hold the old ones.
+
+    It lets go within a tenth of a second, which a real first step outlasts and ours does not.
+    """
+    rebuild = reducer_class._rebuild_buckets
+    calls: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+    def _rebuild_buckets(reducer: Any) -> Any:
+        calls[reducer] = calls.get(reducer, 0) + 1
+        if calls[reducer] <= _EARLY_FORWARD_PASSES:
+            time.sleep(_WATCHDOG_SECONDS)
+        return rebuild(reducer)
+
+    compiler.hide(_rebuild_buckets)
+    reducer_class._rebuild_buckets = _rebuild_buckets
+
+
+def _replace(
+    module: Any, name: str, stand_in: Callable[..., Any], applies: Callable[[], bool] = lambda: True
+) -> None:
+    """`stand_in` gets the original call, which takes changes, and all the arguments by name."""
+    if (function := getattr(module, name, None)) is None:
+        return
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        if not applies():
+            return function(*args, **kwargs)
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+
+        def original(**changes: Any) -> Any:
+            bound.arguments.update(changes)
+            return function(*bound.args, **bound.kwargs)
+
+        return stand_in(original, dict(bound.arguments))
+
+    for path, each in list(sys.modules.items()):  # they import it by name
+        if path.startswith("torch.distributed") and vars(each).get(name) is function:
+            setattr(each, name, replacement)
