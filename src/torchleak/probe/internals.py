@@ -60,6 +60,8 @@ snapshot_with_history = PrivateName("torch.cuda.memory", "_snapshot", "2.1")
 on_out_of_memory = PrivateName("torch._C", "_cuda_attach_out_of_memory_observer", "2.1")
 current_function_mode = PrivateName("torch.overrides", "_get_current_function_mode", "2.1")
 without_function_mode = PrivateName("torch.overrides", "_pop_mode_temporarily", "2.1")
+next_node_number = PrivateName("torch.autograd", "_get_sequence_nr", "2.1")
+loader_iterator_class = PrivateName("torch.utils.data.dataloader", "_BaseDataLoaderIter")
 dispatch_mode_class = PrivateName("torch.utils._python_dispatch", "TorchDispatchMode", "2.2")
 # The two halves of an import, in CPython.
 find_module_spec = PrivateName("_frozen_importlib", "_find_spec")

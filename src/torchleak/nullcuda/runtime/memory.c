@@ -59,6 +59,8 @@ static bool add_region(void *start, size_t size, enum memory_type type)
         regions[index] = (struct region){(uintptr_t)start, size, type, nullcuda_current_device()};
     }
     pthread_mutex_unlock(&lock);
+    if (has_room && type == PINNED)
+        nullcuda_count_pinned(size);
     return has_room;
 }
 
@@ -74,6 +76,8 @@ static struct region remove_region(void *start, enum memory_type type)
         memmove(found, found + 1, (--region_count - index) * sizeof *regions);
     }
     pthread_mutex_unlock(&lock);
+    if (removed.type == PINNED)
+        nullcuda_count_pinned(-removed.size);
     return removed;
 }
 
@@ -108,7 +112,7 @@ size_t nullcuda_used_bytes(void)
 
 static bool take_capacity(int device, size_t size)
 {
-    size_t capacity = nullcuda_capacity(), used = used_bytes[device];
+    size_t capacity = nullcuda_limit(), used = used_bytes[device];
     do {
         if (size > capacity || used > capacity - size)
             return false;
@@ -166,8 +170,9 @@ int cudaFree(void *pointer)
 
 int cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes)
 {
+    size_t used = used_bytes[nullcuda_current_device()];
     *total_bytes = nullcuda_capacity();
-    *free_bytes = *total_bytes - used_bytes[nullcuda_current_device()];
+    *free_bytes = used < *total_bytes ? *total_bytes - used : 0;
     return SUCCESS;
 }
 
@@ -283,7 +288,7 @@ int cudaMemcpy(void *to, const void *from, size_t size, enum copy_kind kind)
     else if (!from_device)
         memmove(to, from, size);
     else if (nullcuda_recall(to, from, size) != EXACT)
-        nullcuda_pretend(READ_BACK);
+        nullcuda_read_back();
     return SUCCESS;
 }
 

@@ -13,6 +13,7 @@ def runtime() -> Any:
     if not hasattr(process, "nullcuda_mapped_bytes"):
         raise RuntimeError("the nullcuda runtime was not preloaded into this interpreter")
     process.nullcuda_mapped_bytes.restype = ctypes.c_size_t
+    process.nullcuda_most_pinned_bytes.restype = ctypes.c_size_t
     process.nullcuda_used_bytes.restype = ctypes.c_size_t
     process.nullcuda_pretence_count.restype = ctypes.c_size_t
     process.nullcuda_unimplemented_name.restype = ctypes.c_char_p
