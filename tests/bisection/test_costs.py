@@ -8,6 +8,8 @@ import types
 import pytest
 
 from torchleak.bisection import axis, metrics, torch_axis
+from torchleak.measuring import peaks
+from torchleak.measuring.peaks import PeakFigures
 from torchleak.releases.table import version_key
 from torchleak.support.estimate import Estimate, Unmeasured
 from torchleak.support.units import MIB
@@ -36,6 +38,11 @@ class Machine:
         since = [first for first in self.figures if version_key(first) <= version_key(release)]
         return self.flukes.pop(release, None) or self.figures[since[-1]]
 
+    def peaks(self, measurer, request):
+        found = self.figure(measurer.release)
+        found = found(request) if callable(found) else found
+        return PeakFigures(found, 0) if isinstance(found, Estimate) else found
+
     def time_in_turns(self, sides):
         self.slowness *= 1.2
         found = [self.figure(measurer.release) for measurer, _ in sides]
@@ -50,7 +57,7 @@ def machine(project, monkeypatch):
     machine = Machine()
     monkeypatch.setattr(axis, "Measurer", measurer)
     monkeypatch.setattr(metrics, "time_in_turns", machine.time_in_turns)
-    monkeypatch.setattr(metrics, "measure_peak", lambda m, request: machine.figure(m.release))
+    monkeypatch.setattr(peaks, "measure_peaks", machine.peaks)
     monkeypatch.setattr(torch_axis, "use_environment", lambda *_, **__: contextlib.nullcontext())
     monkeypatch.setattr(torch_axis.Prefetcher, "fetch", lambda self, release: None)
     monkeypatch.setattr(torch_axis, "common_setup", lambda a, b: ("3.11", "1.26.4"))
@@ -98,6 +105,62 @@ def test_told_ends_are_held_against_each_other(project, machine):
     assert project.bisect(*search, "--bad=2.8.0")["introduced"] == "2.3.0"
     assert "no change" in project.bisect(*search, "--good=2.6.0", "--bad=2.8.0")["summary"]
     assert "Swap" in project.bisect(*search, "--good=2.8.0", "--bad=2.1.0")["notes"][0]
+
+
+ON_NULLCUDA = ("case.py", "--metric=peak", "--device=nullcuda", "--capacity=100MiB")
+
+
+def needs(mib):
+    def figure(request):
+        fits = mib * MIB < request.capacity
+        return about(mib * MIB) if fits else Unmeasured("error", "full", ran_out_on="nullcuda")
+
+    return figure
+
+
+def with_cudnn(mib):
+    return PeakFigures(about(mib * MIB), 0, doubts=("cudnn",))
+
+
+@pytest.mark.parametrize("mib", [101, 900])
+def test_a_release_that_runs_out_is_affected_however_little_more_it_needs(project, machine, mib):
+    machine.figures = {"1.0.0": needs(99), "2.5.0": needs(mib)}
+    found = project.bisect(*ON_NULLCUDA, "--good=2.1.2", "--bad=2.8.0")
+    assert (found["introduced"], found["pin"]) == ("2.5.0", "<2.5.0")
+    assert (found["values"]["2.8.0"], found["out_of_memory"][0]) == (mib * MIB, "2.5.0")
+    assert f"needing up to {mib} MiB, against 99 MiB" in found["summary"]
+
+
+def test_running_out_counts_without_a_figure(project, machine):
+    full = Unmeasured("error", "full", ran_out_on="cpu")
+    machine.figures = {"1.0.0": about(MIB), "2.3.0": about(9 * MIB), "2.5.0": full}
+    found = project.bisect("case.py", "--metric=peak", "--torch=2.2.2,2.3.0,2.5.0,2.8.0")
+    assert (found["affected"], found["downgrade"]) == ([["2.3.0", "2.8.0"]], "2.2.2")
+    assert "2.8.0" not in found["values"]
+
+
+def test_nothing_is_pinned_where_every_release_runs_out(project, machine):
+    machine.figures = {"1.0.0": needs(200), "2.5.0": needs(400)}
+    found = project.bisect(*ON_NULLCUDA, "--torch=2.1.2,2.8.0")
+    assert (found["pin"], set(found["tested"].values())) == (None, {"affected"})
+    assert any("raise --capacity" in note for note in found["notes"])
+    told = project.bisect(*ON_NULLCUDA, "--good=2.1.2", "--bad=2.8.0")
+    assert "--good 2.1.2 is affected (out of memory, needs 200 MiB)" in told["summary"]
+
+
+@pytest.mark.parametrize("newer", [with_cudnn(10), about(30 * MIB)])
+def test_what_nullcuda_cannot_see_clears_no_release(project, machine, newer):
+    machine.figures = {"1.0.0": with_cudnn(10), "2.5.0": newer}
+    search = (*ON_NULLCUDA, "--good=2.1.2", "--bad=2.8.0", "--gpus=2")
+    found = project.bisect(*search)
+    assert (found["outcome"], found["pin"], found["gpus"]) == ("cannot_tell", None, 2)
+    assert found["tested"] == {"2.1.2": "inconclusive", "2.8.0": "inconclusive"}
+    assert "2.1.2" in found["doubts"]["cudnn"]
+    assert "cuDNN" in " ".join(found["notes"])
+    assert "cuDNN" in project.call("bisect", *search)
+    report = project.call("bisect", *search, "--markdown")
+    assert "cuDNN" in report
+    assert "--gpus 2" in report
 
 
 def test_nullcuda_has_no_time(project, machine):

@@ -13,10 +13,13 @@ from torchleak.bisection.search import ReleaseSearch
 from torchleak.history.change import LEAST_RISE, Span, Timeline
 from torchleak.history.observation import Metric
 from torchleak.measuring.request import Request
+from torchleak.protocol.peak import Doubt
 from torchleak.support.estimate import Estimate
 from torchleak.support.units import MIB
 
-Outcome = Literal["found", "none_affected", "nothing_ran", "ends_contradicted", "disputed"]
+Outcome = Literal[
+    "found", "none_affected", "nothing_ran", "ends_contradicted", "disputed", "cannot_tell"
+]
 Standing = Literal["confirmed", "unconfirmed", "disputed"]
 
 # A verdict's host peak is resident memory, which late imports and malloc's slack move too.
@@ -57,6 +60,8 @@ class BisectionAnswer:
 
     @property
     def outcome(self) -> Outcome:
+        if self.evidence.in_doubt and not self.evidence.affected:
+            return "cannot_tell"
         if not self.evidence.conclusive:
             return "nothing_ran"
         if self.contradicted:
@@ -122,6 +127,12 @@ class BisectionAnswer:
     def device_notes(self) -> tuple[str, ...]:
         here = (each for each in self.measured.values() if each.device == self.request.device)
         return next((each.device_notes for each in here if each.device_notes), ())
+
+    @property
+    def doubts(self) -> dict[Doubt, list[str]]:
+        """The releases that each is about."""
+        doubts = sorted({doubt for each in self.measured.values() for doubt in each.doubts})
+        return {d: [r for r, each in self.measured.items() if d in each.doubts] for d in doubts}
 
     @property
     def peak_change(self) -> tuple[tuple[str, int], tuple[str, int]] | None:

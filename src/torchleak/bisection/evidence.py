@@ -7,7 +7,14 @@ from typing import Literal
 
 from packaging.version import Version
 
-from torchleak.history.change import Span, Timeline, against_best, estimates_in, find_spans
+from torchleak.history.change import (
+    CANNOT_TELL,
+    Span,
+    Timeline,
+    against_best,
+    estimates_in,
+    find_spans,
+)
 from torchleak.history.observation import Observation, ObservedFault, most_severe
 
 State = Literal["affected", "unaffected", "unknown"]
@@ -23,6 +30,8 @@ class Evidence:
         self.timeline = {r: self._as_evidence(found) for r, found in tried.items()}
         self.conclusive = [r for r, found in self.timeline.items() if found.is_conclusive]
         self.skipped = [r for r, found in self.timeline.items() if not found.is_conclusive]
+        self.in_doubt = [r for r in self.skipped if self.timeline[r].reason == CANNOT_TELL]
+        self.out_of_memory = [r for r in self.conclusive if self.timeline[r].ran_out]
         self.affected = [r for r in self.conclusive if self.timeline[r].shows(self.fault)]
         self.unaffected = [r for r in self.conclusive if r not in self.affected]
 
@@ -69,7 +78,7 @@ class Evidence:
         return [
             (a, b)
             for a, b in pairwise(self.conclusive if found else ())
-            if {a, b} <= {*self.affected}
+            if {a, b} <= {*self.affected} & found.keys()
             and abs(found[a].value - found[b].value) > half
             and found[a].differs_from(found[b])
         ]

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
@@ -11,11 +11,12 @@ from torchleak.bisection.axis import Moves, PreparedRelease
 from torchleak.history.observation import Metric, Observation, observe
 from torchleak.measuring.archive import Archive
 from torchleak.measuring.measurer import Measurer
-from torchleak.measuring.peaks import measure_peak
+from torchleak.measuring.peaks import measure_need
 from torchleak.measuring.request import Request
 from torchleak.measuring.results import Result
 from torchleak.measuring.stepping import Stepping, at_timing_size, find_stepping
 from torchleak.measuring.turns import time_in_turns
+from torchleak.protocol.peak import Doubt
 from torchleak.records.model import Record
 from torchleak.support.estimate import Estimate, Unmeasured
 
@@ -37,6 +38,8 @@ class MeasuredRelease:
     device: str | None = None
     """The one that it ran on, if it ran."""
     device_notes: tuple[str, ...] = ()
+    doubts: tuple[Doubt, ...] = ()
+    """Of a peak."""
 
     @property
     def is_reused(self) -> bool:
@@ -57,11 +60,16 @@ class MetricMeasurer(ABC):
     def measure_together(self, *releases: PreparedRelease) -> list[MeasuredRelease]:
         return list(map(self.measure, releases))
 
-    def _cost(self, workload: Workload, found: Estimate | Unmeasured) -> MeasuredRelease:
+    def _cost(
+        self,
+        workload: Workload,
+        found: Estimate | Unmeasured,
+        stepping: Stepping | Unmeasured | None = None,
+    ) -> MeasuredRelease:
         if isinstance(found, Unmeasured):
             extras = _extras(*workload) if found.verdict == "error" else {}
             return MeasuredRelease(Observation(found.verdict, reason=found.reason), packages=extras)
-        stepping = find_stepping(workload[0], at_timing_size(workload[1]))  # cached by now
+        stepping = stepping or find_stepping(workload[0], at_timing_size(workload[1]))  # cached
         assert isinstance(stepping, Stepping)
         cost = Observation("not raised", metric=self.metric, estimate=found)
         return MeasuredRelease(cost, None, _extras(*workload), {}, stepping.device, stepping.notes)
@@ -102,7 +110,18 @@ class PeakMeasurer(MetricMeasurer):
 
     def measure(self, release: PreparedRelease) -> MeasuredRelease:
         with release.measurer() as measurer:
-            return self._cost((measurer, release.request), measure_peak(measurer, release.request))
+            workload, peaks = (measurer, release.request), measure_need(measurer, release.request)
+            if isinstance(peaks, Unmeasured):
+                measured = self._cost(workload, peaks)
+            else:
+                measured = self._cost(workload, peaks.work, peaks.stepping)
+                found = replace(measured.found, has_unseen_memory=peaks.has_unseen_memory)
+                measured = replace(measured, found=found, doubts=peaks.doubts)
+        if not peaks.ran_out_on:
+            return measured
+        found = replace(measured.found, verdict="raised", sizes={"peak": 0}, reason="")
+        found = replace(found, metric="peak", ran_out=True)
+        return replace(measured, found=found, device=peaks.ran_out_on)
 
 
 class TimeMeasurer(MetricMeasurer):

@@ -75,6 +75,10 @@ class ReleaseSearch:
         yield self.good
         if self.contradicted(evidence.timeline) or self.is_hopeless(evidence.timeline):
             return
+        ends = {self.good, self.bad}
+        is_unseen = ends & {*evidence.in_doubt} and ends <= estimates_in(evidence.timeline).keys()
+        if is_unseen and not self.every:
+            return  # the change that was asked about lies where nullcuda cannot see
         if self.good in evidence.conclusive and self.bad in evidence.conclusive and not self.every:
             allowed = 2 + _halvings(len(self.releases) - 1) - len(evidence.timeline)
             for older, newer in evidence.boundaries():

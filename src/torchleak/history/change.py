@@ -21,6 +21,7 @@ LEAST_RISE = {"peak": 1.15, "time": 1.25}
 _SURE_RISE = 1.5
 # A rise may come in two steps. One that takes longer is drift.
 _RELEASES_LOOKED_BACK = 2
+CANNOT_TELL = "memory that nullcuda cannot see may outweigh the difference from another release"
 
 
 @dataclass(frozen=True)
@@ -109,14 +110,37 @@ def estimates_in(timeline: Timeline) -> dict[str, Estimate]:
 def against_best(timeline: Timeline) -> dict[str, Observation]:
     """For a bisection, which asks what to pin: any time or peak above the best is raised."""
     estimates, graded = estimates_in(timeline), dict(timeline)
+    estimates = {
+        release: own for release, own in estimates.items() if not timeline[release].ran_out
+    }
     best_first = sorted(estimates, key=lambda release: estimates[release].value)
+    baselines = [timeline[release] for release in best_first]
+    for release, found in timeline.items():
+        if found.ran_out:
+            compared = found.held_against(baselines)
+            graded[release] = compared if compared.fault else found
     for release, own in estimates.items():
-        found = graded[release] = timeline[release].held_against([timeline[r] for r in best_first])
+        found = graded[release] = timeline[release].held_against(baselines)
         bar = estimates[best_first[0]].value * (1 + LEAST_CHANGE)
         if not found.fault and not own.is_steady and own.value > bar:
             reason = "too unsteady to tell from the best release; raise --budget"
             graded[release] = replace(found, verdict="inconclusive", reason=reason)
+    if any(timeline[release].has_unseen_memory for release in estimates):
+        for release in _in_doubt(estimates, graded):
+            graded[release] = replace(graded[release], verdict="inconclusive", reason=CANNOT_TELL)
     return graded
+
+
+def _in_doubt(estimates: Mapping[str, Estimate], graded: Timeline) -> list[str]:
+    """The releases that may be worse than another, and are not surely below a raised one."""
+    raised = [found for found in graded.values() if found.fault]
+    return [
+        release
+        for release, own in estimates.items()
+        if not graded[release].fault
+        and any(own.high > e.low * (1 + LEAST_CHANGE) for r, e in estimates.items() if r != release)
+        and not any(f.ran_out or (f.estimate and f.estimate.is_worse_than(own)) for f in raised)
+    ]
 
 
 def against_earlier(timeline: Timeline, least_rise: float) -> Timeline:

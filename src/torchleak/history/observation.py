@@ -72,6 +72,10 @@ class Observation:
     estimate: Estimate | None = None
     baseline: "Observation | None" = None
     """The release that a time or a peak was held against."""
+    ran_out: bool = False
+    """Of a peak: it did not fit, which is a fault whatever the other releases take."""
+    has_unseen_memory: bool = False
+    """Of a peak: a real GPU would add memory that nullcuda can at best put a bound on."""
 
     @property
     def is_conclusive(self) -> bool:

@@ -2,28 +2,33 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from torchleak.measuring.failures import failure_of, has_failed
+from torchleak.measuring.failures import failure_of, has_failed, uncaught
 from torchleak.measuring.heap_counter import with_heap_counter
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.peak_rule import PeakRule
 from torchleak.measuring.request import Request
-from torchleak.measuring.runner import Runner, StopRule
-from torchleak.measuring.stepping import at_timing_size, find_stepping
+from torchleak.measuring.runner import AnyRunner, Runner, StopRule
+from torchleak.measuring.stepping import Stepping, at_timing_size, find_stepping, memory_of
 from torchleak.protocol.jobs import TimeImport
 from torchleak.protocol.messages import Timed
-from torchleak.protocol.peak import FindPeak
+from torchleak.protocol.peak import Doubt, FindPeak
 from torchleak.support.errors import Unavailable
 from torchleak.support.estimate import RESIDENT_NOISE, Estimate, Unmeasured
 from torchleak.support.progress import warn_once
-from torchleak.support.units import KIB
+from torchleak.support.units import KIB, TIB
 from torchleak.targets.catalogue import IMPORT_TORCH
+from torchleak.trace.counters import Resource
 from torchleak.verdict.thresholds import MIN_STEPS
 
 # Python's own objects count too, and they differ with its version and with torch's.
 _NOISE_WHEN_COUNTED = 256 * KIB
+_ROOM_ENOUGH = TIB
+# Under these a real GPU takes memory that nullcuda does not, and more on one release than another.
+_UNSEEN_MEMORY: frozenset[Doubt] = frozenset({"cudnn", "unimplemented"})
 # glibc would raise this as it goes, and then keep freed tensors resident.
 _GIVE_BACK_FREED_BLOCKS = {"MALLOC_MMAP_THRESHOLD_": str(128 * KIB)}
 
@@ -33,6 +38,15 @@ class PeakFigures:
     work: Estimate
     resident_bytes: int
     """Of the whole process, imports included."""
+    stepping: Stepping | None = None
+    doubts: tuple[Doubt, ...] = ()
+    """Of any process."""
+    ran_out_on: str | None = None
+    """The device whose memory it ran out of, if only after the steps that the figure is for."""
+
+    @property
+    def has_unseen_memory(self) -> bool:
+        return not _UNSEEN_MEMORY.isdisjoint(self.doubts)
 
 
 def measure_peak(measurer: Measurer, request: Request) -> Estimate | Unmeasured:
@@ -50,6 +64,18 @@ def measure_peaks(measurer: Measurer, request: Request) -> PeakFigures | Unmeasu
         return Unmeasured("unsupported", str(error))
 
 
+def measure_need(measurer: Measurer, request: Request) -> PeakFigures | Unmeasured:
+    """A run that does not fit in nullcuda is repeated with room enough, for its figure."""
+    peaks = measure_peaks(measurer, request)
+    if isinstance(peaks, Unmeasured) and peaks.ran_out_on == "nullcuda":
+        roomy = measure_peaks(measurer, dataclasses.replace(request, capacity=_ROOM_ENOUGH))
+        if isinstance(roomy, PeakFigures):
+            peaks = dataclasses.replace(roomy, ran_out_on=peaks.ran_out_on)
+    if isinstance(peaks, PeakFigures) and peaks.has_unseen_memory:
+        return dataclasses.replace(peaks, work=dataclasses.replace(peaks.work, high=math.inf))
+    return peaks
+
+
 def _peaks_of_steps(measurer: Measurer, request: Request) -> PeakFigures | Unmeasured:
     if isinstance(stepping := find_stepping(measurer, request), Unmeasured):
         return stepping
@@ -63,11 +89,20 @@ def _peaks_of_steps(measurer: Measurer, request: Request) -> PeakFigures | Unmea
     task = FindPeak(stepping.device, only_total=True, step_kind=step_kind)
     measurer.run(task, job, functools.partial(_launch, stepping.device))
     if not (profiles := job.rule.profiles.values()) or (has_failed(job) and not job.rule.is_enough):
-        return failure_of(job)
+        ran_out_on = stepping.device if _ran_out_of(job) == memory_of(stepping.device) else None
+        return dataclasses.replace(failure_of(job), ran_out_on=ran_out_on)
     highest = max(profiles, key=lambda profile: profile.peak.allocated)
     noise = RESIDENT_NOISE if "resident" in highest.doubts else _NOISE_WHEN_COUNTED
     resident = max(profile.resident for profile in profiles)
-    return PeakFigures(Estimate.around(highest.peak.allocated, noise), resident)
+    doubts = tuple(sorted({doubt for profile in profiles for doubt in profile.doubts}))
+    work = Estimate.around(highest.peak.allocated, noise)
+    return PeakFigures(work, resident, stepping, doubts, stepping.ran_out_on)
+
+
+def _ran_out_of(job: AnyRunner) -> Resource | None:
+    if job.killed_for == "memory":
+        return "host"
+    return raised.exhaustion.resource if (raised := uncaught(job)) and raised.exhaustion else None
 
 
 def _peaks_of_import(measurer: Measurer, request: Request) -> PeakFigures | Unmeasured:

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
 from torchleak.support.estimate import Unmeasured
+from torchleak.trace.counters import Resource
 from torchleak.trace.model import Limits
 from torchleak.trace.steps import Identity, StepKind
 
@@ -24,6 +25,8 @@ class Stepping:
     processes: int = 1
     notes: tuple[str, ...] = ()
     """About the device."""
+    ran_out_on: str | None = None
+    """The device whose memory it ran out of, after those steps."""
 
 
 _found: WeakKeyDictionary[Measurer, dict[object, Stepping | Unmeasured]] = WeakKeyDictionary()
@@ -33,6 +36,10 @@ def at_timing_size(request: Request) -> Request:
     """Unless a size was asked for."""
     has_one = request.target.timing_size and request.size is None
     return dataclasses.replace(request, size="timing") if has_one else request
+
+
+def memory_of(device: str) -> Resource:
+    return "host" if device == "cpu" else "device"
 
 
 def find_stepping(measurer: Measurer, request: Request) -> Stepping | Unmeasured:
@@ -53,8 +60,9 @@ def _find_by_short_check(measurer: Measurer, request: Request) -> Stepping | Unm
     if record.verdict == "unsupported":
         return Unmeasured("unsupported", record.reason, "api" if record.is_settled else None)
     is_named = request.target.step.source not in (None, "run")
+    ran_out_on = record.device if result.ran_out_of == memory_of(record.device) else None
     if record.verdict == "error" or subject is None or (is_named and not record.steps):
-        return Unmeasured("error", record.reason)
+        return Unmeasured("error", record.reason, ran_out_on=ran_out_on)
     sources = [process["step_source"] for process in record.details.get("processes", ())]
     return Stepping(
         subject.step_kind if record.steps else None,
@@ -63,4 +71,5 @@ def _find_by_short_check(measurer: Measurer, request: Request) -> Stepping | Unm
         record.device,
         max(1, sources.count(subject.step_kind.source)),
         tuple(record.details.get("device_notes", ())),
+        ran_out_on,
     )

@@ -124,7 +124,12 @@ def as_json(answer: BisectionAnswer, by_peak: Sequence[str], mask: Mask) -> dict
         "skipped": skipped,
         "bytes_per_step": {r: record and record.bytes_per_step for r, record in records.items()},
         "values": {release: figure.value for release, figure in found.items()},
-        "intervals": {release: [figure.low, figure.high] for release, figure in found.items()},
+        "intervals": {
+            release: [figure.low, figure.high if figure.has_known_noise else None]
+            for release, figure in found.items()
+        },
+        "out_of_memory": evidence.out_of_memory,
+        "doubts": answer.doubts,
         "packages": {release: each.packages for release, each in measured.items()},
         "moved": {
             release: {name: {"from": old, "to": new} for name, (old, new) in each.moved.items()}
@@ -147,6 +152,7 @@ def as_json(answer: BisectionAnswer, by_peak: Sequence[str], mask: Mask) -> dict
         "scenario": request.target.name,
         "variant": request.variant,
         "device": request.device,
+        "gpus": request.gpus,
         "next_command": next_command,
         "notes": [
             *answer.device_notes,

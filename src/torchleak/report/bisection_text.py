@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Sequence
 
 from torchleak.bisection.answer import BisectionAnswer, Confirmation
-from torchleak.history.change import Span
+from torchleak.bisection.evidence import Evidence
+from torchleak.history.change import Span, estimates_in
 from torchleak.history.observation import Metric, Observation, ObservedFault
 from torchleak.releases.table import release_date
 from torchleak.report import wording
 from torchleak.report.costs import format_seconds
 from torchleak.report.finding import run_name
+from torchleak.report.peak import _DOUBTS as DOUBTS
 from torchleak.report.wording import stretch
 from torchleak.support.units import format_bytes
 
@@ -41,8 +43,15 @@ def searched(answer: BisectionAnswer) -> str:
 
 
 def verdict_of(found: Observation) -> str:
-    if not (figure := found.estimate):
+    figure = found.estimate
+    if found.ran_out:
+        return "out of memory" + (f", needs {format_bytes(figure.value)}" if figure else "")
+    if not figure:
         return wording.headline(found)
+    if found.has_unseen_memory and not figure.has_known_noise:
+        return f"{format_bytes(figure.value)} or more"
+    if found.has_unseen_memory:
+        return f"{format_bytes(figure.value)} to {format_bytes(figure.high)}"
     unsteady = f" (unsteady: ±{figure.spread:.0%})" * (not figure.is_steady)
     return _amount(found.metric, figure.value) + unsteady
 
@@ -72,19 +81,37 @@ def headline(answer: BisectionAnswer) -> str:
         return "No answer: the target gave no verdict on any release that was tried"
     if answer.outcome == "ends_contradicted":
         return "No answer: " + "; ".join(_contradiction(answer, r) for r in answer.contradicted)
+    if answer.outcome == "cannot_tell":
+        return "No answer: nullcuda cannot tell whether the peak changed"
+    if evidence.out_of_memory:
+        return _affected(answer, _out_of_memory(evidence))
     metric, runs = answer.metric, len(evidence.conclusive)
     values = [e.value for r in evidence.conclusive if (e := evidence.timeline[r].estimate)]
     best, worst = (_amount(metric, pick(values, default=0)) for pick in (min, max))
     if evidence.fault:
-        ranges = ", ".join(stretch(span.first, span.last) for span in evidence.ranges())
-        doubt = ", but a second measurement disagrees" if answer.outcome == "disputed" else ""
         excess = f"{metric} up to {worst}, against {best} at best"
-        return f"Affected: {ranges} ({excess if values else describe(evidence.fault)}){doubt}"
+        return _affected(answer, excess if values else describe(evidence.fault))
     if metric == "leak":
         return f"Result: no release affected (of the {runs} that gave a verdict)"
     if runs == 1:
         return f"Result: nothing to compare, since only one release gave a {metric} ({best})"
     return f"Result: no change in {metric} ({stretch(best, worst)}, on {runs} releases)"
+
+
+def _affected(answer: BisectionAnswer, how: str) -> str:
+    ranges = ", ".join(stretch(span.first, span.last) for span in answer.evidence.ranges())
+    doubt = ", but a second measurement disagrees" if answer.outcome == "disputed" else ""
+    return f"Affected: {ranges} ({how}){doubt}"
+
+
+def _out_of_memory(evidence: Evidence) -> str:
+    figures = {r: figure.value for r, figure in estimates_in(evidence.timeline).items()}
+    needs = [figures[release] for release in evidence.out_of_memory if release in figures]
+    fitting = [figures[release] for release in evidence.unaffected]
+    some = evidence.out_of_memory != evidence.affected
+    text = "out of memory" + f" on {_listed(evidence.out_of_memory)}" * some
+    text += f", needing up to {format_bytes(max(needs))}" if needs else ""
+    return text + (f", against {format_bytes(min(fitting))} at best" if fitting else "")
 
 
 def facts(answer: BisectionAnswer) -> list[list[Fact]]:
@@ -95,7 +122,7 @@ def facts(answer: BisectionAnswer) -> list[list[Fact]]:
 
 
 def notes(answer: BisectionAnswer) -> list[str]:
-    return [*_notes_on_search(answer), *_notes_on_packages(answer)]
+    return [*_notes_on_search(answer), *_notes_on_peaks(answer), *_notes_on_packages(answer)]
 
 
 def _notes_on_search(answer: BisectionAnswer) -> Iterator[str]:
@@ -104,6 +131,9 @@ def _notes_on_search(answer: BisectionAnswer) -> Iterator[str]:
         if search.is_hopeless(evidence.timeline):
             yield "The same error came every time, so the search stopped; --every minor goes on."
         yield "Get a verdict from one release with `torchleak check`, then bisect again."
+        return
+    if answer.outcome == "cannot_tell":
+        yield "Run the same search with --device cuda, on a GPU."
         return
     if answer.contradicted:
         swapped = len(answer.contradicted) == 2
@@ -144,6 +174,15 @@ def _notes_on_search(answer: BisectionAnswer) -> Iterator[str]:
         yield "The pin also excludes unsearched releases that adjoin the affected ones, to be safe."
 
 
+def _notes_on_peaks(answer: BisectionAnswer) -> Iterator[str]:
+    evidence = answer.evidence
+    for doubt, releases in answer.doubts.items():
+        yield f"The peak on {_listed(releases)} is an estimate: {DOUBTS[doubt]}."
+    if evidence.out_of_memory and evidence.out_of_memory == evidence.conclusive:
+        more = "raise --capacity" if answer.request.device == "nullcuda" else "make it smaller"
+        yield f"It ran out of memory on every release; {more} to compare their peaks."
+
+
 def _notes_on_ends(answer: BisectionAnswer) -> Iterator[str]:
     evidence, good, bad = answer.evidence, answer.search.good, answer.search.bad
     for option, release in (("--good", good), ("--bad", bad)):
@@ -178,8 +217,8 @@ def _notes_on_packages(answer: BisectionAnswer) -> Iterator[str]:
 
 
 def _contradiction(answer: BisectionAnswer, release: str) -> str:
-    verdict = verdict_of(answer.evidence.timeline[release])
-    if answer.metric != "leak" and (good := answer.search.good) and len(answer.contradicted) == 1:
+    verdict, good = verdict_of(answer.evidence.timeline[release]), answer.search.good
+    if answer.metric != "leak" and good and release != good and len(answer.contradicted) == 1:
         before = f"--good {good} ({verdict_of(answer.evidence.timeline[good])})"
         return f"no change in {answer.metric} from {before} to --bad {release} ({verdict})"
     if release == answer.search.bad:

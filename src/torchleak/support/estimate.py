@@ -73,6 +73,8 @@ class Unmeasured:
     verdict: Literal["unsupported", "error"]
     reason: str
     lack: Literal["api", "device"] | None = None
+    ran_out_on: str | None = None
+    """The device whose memory it ran out of."""
 
 
 def scatter(times: Sequence[float]) -> float:
