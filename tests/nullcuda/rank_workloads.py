@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import sys
+import time
 import traceback
 
 import torch
@@ -14,8 +15,17 @@ WIDTH, LAYERS = 2048, 4
 WEIGHTS = LAYERS * WIDTH * WIDTH * 4
 
 
-def build():
-    return nn.Sequential(*(nn.Linear(WIDTH, WIDTH, False, "cuda") for _ in range(LAYERS)))
+held_before = 0
+
+
+def build(layers=LAYERS):
+    global held_before
+    for _ in range(2):  # NCCL lets go of an earlier workload's tensors at a later collective
+        dist.all_reduce(torch.ones(1, device="cuda"))
+        time.sleep(0.12)
+        gc.collect()
+    held_before = torch.cuda.memory_allocated()
+    return nn.Sequential(*(nn.Linear(WIDTH, WIDTH, False, "cuda") for _ in range(layers)))
 
 
 def mesh(*shape):
@@ -32,7 +42,7 @@ def train(model, optimizer=None):
         model(torch.ones(2, WIDTH, device="cuda")).sum().backward()
         optimizer.step()
     torch._C._cuda_clearCublasWorkspaces()
-    return round(torch.cuda.memory_allocated() / WEIGHTS, 2)
+    return round((torch.cuda.memory_allocated() - held_before) / WEIGHTS, 2)
 
 
 def ddp():
@@ -45,18 +55,15 @@ def ddp_on_gloo():
 
 
 def ddp_on_the_host():
-    group = dist.new_group(backend="gloo")
-    model = nn.parallel.DistributedDataParallel(nn.Linear(4, 4), process_group=group)
-    for _ in range(3):
-        model(torch.ones(4)).sum().backward()
-    return list(model.weight.grad.shape)
+    nn.parallel.DistributedDataParallel(
+        nn.Linear(4, 4), process_group=dist.new_group(backend="gloo")
+    )
 
 
 def zero():
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    layers = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, False, "cuda") for _ in range(16)))
-    model = nn.parallel.DistributedDataParallel(layers)
+    model = nn.parallel.DistributedDataParallel(build(4 * LAYERS))
     return round(train(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)) / 4, 2)
 
 
@@ -161,7 +168,7 @@ if __name__ == "__main__":
     for name in sys.argv[1:]:
         try:
             result = globals()[name]()
-        except BaseException:
-            result = traceback.format_exc()[-1500:]
+        except BaseException as error:
+            result = str(error)[-500:]
+            traceback.print_exc()
         os.write(1, f"{json.dumps([name, dist.get_rank(), result])}\n".encode())
-        gc.collect()

@@ -26,6 +26,7 @@ class HostCollectives:
         methods = {
             "barrier": self._barrier,
             "monitored_barrier": self._barrier,
+            "all_gather": self._all_gather,
             "broadcast": self._broadcast,
             "broadcast_object_list": self._broadcast_objects,
             "scatter_object_list": self._scatter_objects,
@@ -59,19 +60,31 @@ class HostCollectives:
             self._ranks.receive(0, _topic("barrier", members))
         return original() if given.get("async_op") else None
 
+    def _all_gather(self, original: Any, given: Given, members: list[int]) -> Any:
+        """Some releases fill the list in a kernel, which would lose the values."""
+        content = _read(given["tensor"]) if self._is_small(given["tensor"]) else b""
+        work = original()
+        for each in given["tensor_list"]:
+            if self._is_small(each) and len(content) == _size(each) + 1:
+                _write(each, content)
+        return work
+
     def _broadcast(self, original: Any, given: Given, members: list[int]) -> Any:
         """Whole numbers may be sizes or flags. Weights are not worth waking a rank for."""
         work, tensor, sender = original(), given["tensor"], _named(given, "src", members)
-        if type(tensor) is not self._torch.Tensor or not tensor.is_contiguous():
+        if not self._is_small(tensor) or (sender and tensor.is_floating_point()):
             return work
-        size, topic = tensor.numel() * tensor.element_size(), _topic("values", members)
-        if not 0 < size <= _LARGEST_VALUE or (sender and tensor.is_floating_point()):
-            return work
+        topic = _topic("values", members)
         if sender == self._ranks.rank:
-            self._ranks.send(topic, _read(tensor, size))
-        elif (content := self._ranks.receive(sender, topic)) and len(content) == size + 1:
+            self._ranks.send(topic, _read(tensor))
+        elif (content := self._ranks.receive(sender, topic)) and len(content) == _size(tensor) + 1:
             _write(tensor, content)
         return work
+
+    def _is_small(self, tensor: Any) -> bool:
+        is_plain = type(tensor) is self._torch.Tensor and tensor.layout == self._torch.strided
+        has_bytes = is_plain and not tensor.is_meta and tensor.is_contiguous()
+        return bool(has_bytes and 0 < _size(tensor) <= _LARGEST_VALUE)
 
     def _broadcast_objects(self, original: Any, given: Given, members: list[int]) -> None:
         objects = given["object_list"]
@@ -131,8 +144,13 @@ def _copies(item: object, count: int) -> list[Any]:
     return [pickle.loads(content) for _ in range(count)]
 
 
-def _read(tensor: Any, size: int) -> bytes:
+def _size(tensor: Any) -> int:
+    return int(tensor.numel() * tensor.element_size())
+
+
+def _read(tensor: Any) -> bytes:
     """A byte for how well the value is known, and then the value."""
+    size = _size(tensor)
     if not tensor.is_cuda:
         return bytes([_EXACT]) + ctypes.string_at(tensor.data_ptr(), size)
     value, address = ctypes.create_string_buffer(size), ctypes.c_void_p(tensor.data_ptr())

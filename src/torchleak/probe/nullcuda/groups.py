@@ -8,18 +8,18 @@ import os
 import sys
 import time
 import weakref
+from types import SimpleNamespace
 from typing import Any, Callable, Iterator
 from urllib.parse import parse_qsl, urlsplit
 
 from torchleak.probe.nullcuda.collectives import HostCollectives
 from torchleak.probe.nullcuda.launchers import keep_to_this_machine, seat, seat_at_start
 from torchleak.probe.nullcuda.limits import LIMIT
+from torchleak.probe.nullcuda.stores import QUIET_THREADS, open_store
 from torchleak.probe.program import compiler
 from torchleak.probe.program.imports import after_import
 from torchleak.protocol.messages import Message, PlaysRank
 
-_UNIQUE_ID = bytes(128)
-_COMMUNICATORS_IN_A_GROUP = 32
 _EARLY_FORWARD_PASSES, _WATCHDOG_SECONDS = 3, 0.25
 
 
@@ -30,6 +30,7 @@ class Groups:
         self._folder, self._tell = folder, tell
         self.ranks = seat_at_start(folder)
         self._is_alone = False
+        self._stores: list[Any] = []
 
     def install(self) -> None:
         if self.ranks:
@@ -51,11 +52,22 @@ class Groups:
             **collectives.stand_ins(),
         }
         for name, stand_in in stand_ins.items():
-            _replace(self._c10d, name, stand_in, lambda: self._is_alone)
-        # They compare what the ranks hold, partly in kernels.
-        verify = self._dist._verify_params_across_processes
-        self._dist._verify_params_across_processes = lambda *args: self._is_alone or verify(*args)
+            _replace(self._c10d, name, stand_in, self._stands_in)
+        _replace(self._dist.utils, "_verify_param_shape_across_processes", _verify, self._stands_in)
+        after_import("torch.distributed.checkpoint.default_planner", self._accept_missing_shards)
         _let_the_watchdog_catch_up(self._dist.Reducer)
+
+    def _stands_in(self) -> bool:
+        return self._is_alone
+
+    def _accept_missing_shards(self, planner: Any) -> None:
+        """The answer for an empty checkpoint is "valid", in whatever form this release gives it."""
+        _replace(
+            planner,
+            "_validate_global_plan",
+            lambda original, given: original(global_plan=[], metadata=planner.Metadata({})),
+            self._stands_in,
+        )
 
     def _rendezvous(self, original: Any, given: dict[str, Any]) -> Iterator[tuple[Any, int, int]]:
         query = dict(parse_qsl(urlsplit(str(given["url"])).query))
@@ -77,7 +89,7 @@ class Groups:
             return original()
         if "mpi" in backend or "ucc" in backend:
             raise RuntimeError(f"{LIMIT} stand in for the {backend} backend; use nccl or gloo")
-        store = self._store_with_ids(given["group_name"], rank, size)
+        store = self._stores[-1]
         if backend == "nccl":
             return original(store=store)
         options = {name: None for name in ("pg_options", "backend_options") if name in given}
@@ -96,32 +108,28 @@ class Groups:
             self.ranks = seat(self._folder, count, rank)
         self.ranks.rank = rank
         self._tell(PlaysRank(rank, count))
-        # Above this many ranks, NCCL would be given several ids to start from.
-        os.environ["TORCH_NCCL_RANKS_PER_ROOT"] = str(count)
-
-    def _store_with_ids(self, name: str, rank: int, size: int) -> Any:
-        """Under each key at which a rank looks for the id that NCCL gave another."""
-        store = self._dist.HashStore()
-        own = self._dist.PrefixStore("cuda/", self._dist.PrefixStore(f"{name}/", store))
-        pairs = (f"{min(rank, peer)}:{max(rank, peer)}" for peer in range(size))
-        for key in (*map(str, range(_COMMUNICATORS_IN_A_GROUP)), *pairs):
-            own.set(key, _UNIQUE_ID)
-        return store
+        os.environ.update(QUIET_THREADS)
+        self._stores.append(open_store(self._dist))
 
     def _add_host_backend(self, group: Any, rank: int, size: int) -> None:
         """In place of gloo. Its collectives on the GPU go by NCCL, which takes as little there."""
         torch = sys.modules["torch"]
         fake = getattr(torch._C._distributed_c10d, "FakeProcessGroup", None)
-        if fake is None:
-            raise RuntimeError(f"{LIMIT} stand in for gloo before torch 2.1; use nccl alone")
-        backend = getattr(fake, "_create_internal", fake)(rank, size)
-        group._register_backend(torch.device("cpu"), group.BackendType.GLOO, backend)
+        if fake:  # from torch 2.2
+            backend = getattr(fake, "_create_internal", fake)(rank, size)
+            group._register_backend(torch.device("cpu"), group.BackendType.GLOO, backend)
 
     def _split(self, original: Any, given: dict[str, Any]) -> Any:
         everyone = self._dist.get_process_group_ranks(given["parent_pg"] or self._dist.group.WORLD)
         parts = ([everyone[index] for index in part] for part in given["split_ranks"])
         own = next((part for part in parts if self._dist.get_rank() in part), None)
         return own and self._dist.new_group(own)
+
+
+def _verify(original: Any, given: dict[str, Any]) -> None:
+    """DDP would compare the ranks' shapes, partly in kernels."""
+    if not any(tensor.is_cuda for tensor in given["tensors"]):
+        raise RuntimeError(f"{LIMIT} run DDP on a model that is on the host; use --device cpu")
 
 
 def _let_the_watchdog_catch_up(reducer_class: Any) -> None:
@@ -150,10 +158,7 @@ def _replace(
         return
     signature = inspect.signature(function)
 
-    @functools.wraps(function)
-    def replacement(*args: Any, **kwargs: Any) -> Any:
-        if not applies():
-            return function(*args, **kwargs)
+    def call_stand_in(args: Any, kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
 
@@ -163,6 +168,19 @@ def _replace(
 
         return stand_in(original, dict(bound.arguments))
 
+    uncompiled = SimpleNamespace(call=call_stand_in)
+
+    @functools.wraps(function)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        if compiler.is_tracing() or not applies():
+            return function(*args, **kwargs)
+        return uncompiled.call(args, kwargs)
+
+    compiler.hide(replacement)
+    compiler.never_compile(uncompiled, "call")
     for path, each in list(sys.modules.items()):  # they import it by name
-        if path.startswith("torch.distributed") and vars(each).get(name) is function:
+        if (
+            path.startswith(("torch.distributed", "torch.nn.parallel"))
+            and vars(each).get(name) is function
+        ):
             setattr(each, name, replacement)
