@@ -143,15 +143,15 @@ def test_cuda_is_not_started_before_the_program_chooses_its_gpu(check):
 
 @real
 @long
-@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
-def test_triton_is_unsupported_and_the_way_out_works(check, backend):
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_compiled_step_gets_triton_and_a_verdict(check, keeps):
     record = check(f"""
-        double = torch.compile(lambda x: x.sin() * 2, backend={backend!r})
+        double, kept = torch.compile(lambda x: x.sin() * 2), []
         def step():
-            double(torch.ones(8, device="cuda"))
+            kept.append(double(torch.ones(1 << 18, device="cuda")))
+            {keeps} or kept.clear()
     """)
-    assert record.has_value == (backend == "aot_eager")
-    assert record.has_value or (record.verdict == "unsupported" and "aot_eager" in record.reason)
+    assert record.verdict == ("leak" if keeps else "clean")
 
 
 def test_only_the_gpu_that_a_program_uses_is_touched(monkeypatch):

@@ -94,9 +94,8 @@ def run(options: argparse.Namespace) -> int:
             is_watched=True,
             undoing=options.undoing,
         )
-        interpreter = measurer.interpreter(request)
         is_named = bool(options.torch or options.python)
-        status = watch(request, interpreter, outputs.show, is_named=is_named)
+        status = watch(request, measurer, outputs.show, is_named=is_named)
     if status < 0 and not options.undoing.refusals:  # nothing is said after `end_like`
         tell_what_was_undone(options.undoing, with_the_answer=False)
     return TorchleakError.exit_code if options.undoing.refusals else end_like(status)

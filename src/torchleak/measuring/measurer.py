@@ -11,6 +11,7 @@ from typing import Any
 
 from torchleak.environments.cache import use_environment, use_extras
 from torchleak.environments.interpreter import Interpreter
+from torchleak.environments.triton import use_triton
 from torchleak.measuring.conditions import describe_inputs
 from torchleak.measuring.devices import why_unsupported
 from torchleak.measuring.failures import uncaught
@@ -31,6 +32,7 @@ from torchleak.measuring.verdict_rule import VerdictRule
 from torchleak.protocol.jobs import Guard, Job, Measure, Prepare, Task
 from torchleak.protocol.messages import Environment, Hello, Segments
 from torchleak.support.errors import Unavailable
+from torchleak.support.progress import log
 from torchleak.targets.catalogue import IMPORT_TORCH
 from torchleak.trace.steps import Identity, StepKind
 from torchleak.verdict.judge import judge
@@ -51,8 +53,9 @@ class Measurer(AbstractContextManager["Measurer"]):
         )
         self._held = ExitStack()
         self._interpreters: dict[object, Interpreter | Unavailable] = {}
+        self._has_sought_triton: set[object] = set()
         self._idle_probes: list[tuple[object, ProbeProcess]] = []
-        self._lock = threading.Lock()
+        self._lock, self._triton_lock = threading.Lock(), threading.Lock()
         self._environments: dict[Path, Environment | None] = {}
 
     def __exit__(self, *error: object) -> None:
@@ -62,6 +65,7 @@ class Measurer(AbstractContextManager["Measurer"]):
         while self._idle_probes:
             self._idle_probes.pop()[1].close()
         self._interpreters.clear()
+        self._has_sought_triton.clear()
         self._held.close()
 
     def verdict(self, request: Request) -> Result:
@@ -133,6 +137,23 @@ class Measurer(AbstractContextManager["Measurer"]):
             raise found
         return found
 
+    def offers_triton(self, request: Request) -> bool:
+        is_sought = (request.device, request.target.requirements) in self._has_sought_triton
+        return request.device == "nullcuda" and not is_sought
+
+    def add_triton(self, request: Request) -> None:
+        """From now on, `interpreter` has it. If it cannot be had, a program may do without."""
+        key = request.device, request.target.requirements
+        with self._triton_lock:
+            if key not in self._has_sought_triton:
+                log.info("The program needs Triton, so it is started again with it")
+                try:
+                    extended = use_triton(self.interpreter(request))
+                    self._interpreters[key] = self._held.enter_context(extended)
+                except Unavailable as error:
+                    log.warning(f"It runs without Triton after all: {error}")
+                self._has_sought_triton.add(key)
+
     def run(
         self,
         task: Task,
@@ -147,6 +168,7 @@ class Measurer(AbstractContextManager["Measurer"]):
         With `preloads`, a script runs in a fork of a process that has imported them.
         """
         request = runner.request
+        offers_triton = self.offers_triton(request)
         target, interpreter = request.target, self.interpreter(request)
         variables = adjust(launch_variables(interpreter, request, exact_heap=task.exact_heap))
         package_dirs = tuple(map(str, interpreter.package_dirs))
@@ -158,13 +180,19 @@ class Measurer(AbstractContextManager["Measurer"]):
         prepare = Prepare(shared, package_dirs)
         kind = (interpreter.executable, prepare, os.getcwd(), *variables.items())
         with self._guard(task, runner) as guard:
-            job = Job(task, workload, request.probed_device, target.preload, package_dirs, guard)
+            device = request.probed_device
+            job = Job(task, workload, device, target.preload, package_dirs, guard, offers_triton)
             probe = self._take_probe(kind)
             probe = probe or ProbeProcess(interpreter.executable, variables, prepare)
             try:
                 probe.run(job, runner)
             finally:
                 self._idle_probes.append((kind, probe))
+        if runner.has_missed_triton:
+            self.add_triton(request)
+            runner.start_over()
+            self.run(task, runner, adjust, preloads=preloads)
+            return
         self._environments[interpreter.executable] = runner.last(Environment)
         for found in runner.all(Environment):
             if self.release and found.torch.partition("+")[0] != self.release:

@@ -18,6 +18,7 @@ from torchleak.measuring.runner import AnyRunner, create_flag_file
 from torchleak.measuring.switchboard import Switchboard
 from torchleak.probe.libc import IS_DARWIN
 from torchleak.protocol.jobs import (
+    COMPILE_CACHE,
     FINISHED_FILE,
     INTERRUPTED_FILE,
     JOB_FILE,
@@ -107,6 +108,7 @@ class ProbeProcess:
                 run.switchboard = Switchboard(self._folder, selector, hear)
                 for name in (STOP_FILE, INTERRUPTED_FILE, FINISHED_FILE, UNSEEN_FILE):
                     (self._folder / name).unlink(missing_ok=True)
+                shutil.rmtree(self._folder / COMPILE_CACHE, ignore_errors=True)
                 (self._folder / JOB_FILE).write_bytes(encode(run.job))
                 runner.folder = self._folder
                 self._order(None)

@@ -21,6 +21,7 @@ from torchleak.protocol.messages import (
     Final,
     Hello,
     Message,
+    MissedTriton,
     PlaysRank,
     Progress,
     Question,
@@ -57,6 +58,17 @@ class StopRule:
     """
 
     job: "AnyRunner"
+    _made_with: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Any:
+        rule = super().__new__(cls)
+        rule._made_with = arguments, options
+        return rule
+
+    def start_over(self) -> None:
+        """Forgets all that it has heard."""
+        arguments, options = self._made_with
+        self.__dict__ = vars(type(self)(*arguments, **options))
 
     def answer(self, pid: int, message: Message) -> Reply | None:
         """It may stop the job."""
@@ -104,7 +116,7 @@ class Runner(Generic[R]):
         self.folder: Path | None = None
         self.drive_status: int | None = None
         self.drive_complaint = ""
-        self.is_stopping = self.has_script_ended = False
+        self.is_stopping = self.has_script_ended = self.has_missed_triton = False
         self.stepping: set[int] = set()
         self.ranks: dict[int, int] = {}
         """By pid."""
@@ -112,6 +124,11 @@ class Runner(Generic[R]):
         self._drive: subprocess.Popen[str] | None = None
         self._writing: WriteActivity | None = None
         self._cpu_seconds = 0.0
+
+    def start_over(self) -> None:
+        self.rule.start_over()
+        fresh = Runner(self.request, self.rule, repeats=self.repeats, cancelled=self._cancelled)
+        self.__dict__, self.rule.job = vars(fresh), self
 
     def begin(self, server: int) -> None:
         self.tree = ProcessTree(server)
@@ -138,6 +155,10 @@ class Runner(Generic[R]):
         elif not isinstance(message, Question):
             self.messages.append((pid, message))
         match message:
+            case MissedTriton():
+                self.has_missed_triton = True
+                self.stop()
+                return None
             case Final():
                 self.stepping.discard(pid)
                 self.stop()
@@ -171,9 +192,11 @@ class Runner(Generic[R]):
         if self.tree.exceeds(self.request.cap):
             self.killed_for = self.killed_for or (None if self.is_stopping else "memory")
             return True
+        if self.has_missed_triton and self.is_undone_whole:
+            return True
         if self._cancelled and self._cancelled.is_set():
             self.stop()
-        if self.is_stopping and self.rule.awaits_report():
+        if self.is_stopping and not self.has_missed_triton and self.rule.awaits_report():
             return False
         if self.killed_for == "refusal":
             return True

@@ -11,6 +11,7 @@ import sys
 from types import ModuleType
 from typing import NoReturn
 
+from torchleak.probe import nullcuda
 from torchleak.probe.channel import Channel
 from torchleak.probe.devices import Device, open_device
 from torchleak.probe.failure import describe, is_out_of_memory
@@ -20,7 +21,7 @@ from torchleak.probe.origin import register_source
 from torchleak.probe.sampler import StepCounter
 from torchleak.probe.turns import Stopwatch
 from torchleak.protocol.jobs import Job, Measure, Scenario, TimeImport
-from torchleak.protocol.messages import Failed, Remarks, Stopped, Timed
+from torchleak.protocol.messages import Failed, MissedTriton, Remarks, Stopped, Timed
 from torchleak.trace.steps import StepKind
 
 
@@ -31,6 +32,7 @@ def run(job: Job, channel: Channel) -> NoReturn:
         watch = Stopwatch()
         importlib.import_module("torch")
         seconds = watch.read()
+        nullcuda.attach(job, channel.folder, lambda: channel.close(MissedTriton()))
         for name in job.preload:
             with contextlib.suppress(Exception):  # the workload meets the failure where it matters
                 importlib.import_module(name)

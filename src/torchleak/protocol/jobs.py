@@ -17,6 +17,10 @@ APART_FILE = "apart"
 """Under `watch`: the processes with a verdict of their own, which are nobody's `children`."""
 UNSEEN_FILE = "unseen"
 """Made by a process whose calls the kernel does not report, such as a task of `srun`."""
+COMPILE_CACHE = "torchinductor_cache"
+"""On nullcuda: a folder in place of the user's caches. `origin_of` knows it by its name."""
+MISSED_TRITON_FILE = "missed-triton"
+"""Under `watch`, in place of the message."""
 IMPORTERS_MARK = "/.//./."
 """Added to a folder's name, it lists that same folder and says that only modules are sought."""
 KERNEL_QUESTION = "is-the-kernel-reporting"
@@ -169,6 +173,8 @@ class Job:
     package_dirs: tuple[str, ...] = ()
     guard: Guard | None = None
     """None for the catalogue's scenarios, which change no one's files."""
+    offers_triton: bool = False
+    """If the program misses Triton, the controller will install it and start the job again."""
 
 
 @dataclass(frozen=True)

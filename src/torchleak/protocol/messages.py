@@ -104,6 +104,11 @@ class PlaysRank(Message):
 
 
 @dataclass(frozen=True)
+class MissedTriton(Final):
+    pass
+
+
+@dataclass(frozen=True)
 class Progress(Message):
     pass
 

@@ -31,10 +31,12 @@ class JudgingThread(threading.Thread):
         self._selector = selectors.DefaultSelector()
         self._switchboard = Switchboard(folder, self._selector, job.hear)
         self._has_ended = threading.Event()
-        self._status, self._due, self._has_failed = 0, 0.0, False
+        self._status: int | None = None
+        self._due, self._has_failed = 0.0, False
         self._apart: set[int] = set()
 
-    def finish(self, status: int) -> None:
+    def finish(self, status: int | None) -> None:
+        """With None, no last verdict is shown."""
         self._status = status
         self._has_ended.set()
         self.join(_SECONDS_TO_FINISH)
@@ -55,7 +57,8 @@ class JudgingThread(threading.Thread):
         with self._harmless():
             self._switchboard.close()
         with self._harmless():
-            self._show(self._job.appraise(host_room(), self._status))
+            if self._status is not None:
+                self._show(self._job.appraise(host_room(), self._status))
 
     @contextlib.contextmanager
     def _harmless(self) -> Iterator[None]:

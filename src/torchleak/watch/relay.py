@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from torchleak.support.errors import UsageError
@@ -83,6 +83,25 @@ class Relay:
                         break
                     answer += more
         return answer
+
+
+@contextlib.contextmanager
+def ready_for_another() -> Iterator[None]:
+    """Afterwards, we have the streams and signal handlers again that a Relay takes away."""
+    numbers = [getattr(signal, name) for name in (*_RELAYED, "SIGCHLD")]
+    handlers = {number: signal.getsignal(number) for number in numbers}
+    copies = {}
+    for stream in (0, 1):
+        with contextlib.suppress(OSError):  # it was closed
+            copies[stream] = os.dup(stream)
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for stream, copy in copies.items():
+            os.dup2(copy, stream)
+            os.close(copy)
 
 
 def end_like(status: int) -> int:

@@ -3,20 +3,21 @@
 import os
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 from torchleak import nullcuda
 from torchleak.environments.interpreter import Interpreter
 from torchleak.measuring.launch import workload_of
+from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
-from torchleak.protocol.jobs import FOLDER_VARIABLE, JOB_FILE, Guard, Job, Watch
+from torchleak.protocol.jobs import FOLDER_VARIABLE, JOB_FILE, MISSED_TRITON_FILE, Guard, Job, Watch
 from torchleak.protocol.wire import encode
 from torchleak.support.paths import PACKAGE_DIR
 from torchleak.support.progress import log
 from torchleak.watch.job import JobState, WatchedJob
 from torchleak.watch.judging_thread import JudgingThread
-from torchleak.watch.relay import Relay
+from torchleak.watch.relay import Relay, ready_for_another
 from torchleak.watch.trial import guarding
 
 _LONGEST_TEMP_PATH = 60  # a socket's whole path must fit in 104 bytes
@@ -24,13 +25,21 @@ _MEND_TMPDIR = "Set TMPDIR to mend that."
 
 
 def watch(
-    request: Request,
-    interpreter: Interpreter,
-    show: Callable[[JobState], None],
-    *,
-    is_named: bool,
+    request: Request, measurer: Measurer, show: Callable[[JobState], None], *, is_named: bool
 ) -> int:
     """The command's exit code, or minus its signal. `is_named`: the user chose the interpreter."""
+    while True:
+        with ready_for_another() if measurer.offers_triton(request) else nullcontext():
+            if (status := _watch_once(request, measurer, show, is_named)) is not None:
+                return status
+        measurer.add_triton(request)
+
+
+def _watch_once(
+    request: Request, measurer: Measurer, show: Callable[[JobState], None], is_named: bool
+) -> int | None:
+    """None if the job was ended for lack of Triton."""
+    interpreter = measurer.interpreter(request)
     variables = _variables(request, interpreter, is_named)
     searched = {"PATH": os.defpath, **variables}
     workload = workload_of(request, interpreter, searched)
@@ -41,7 +50,14 @@ def watch(
             guard = Guard(journal, not undoing.keeps_writes, True) if is_trial else None
             try:
                 folder = _make_folder(held)
-                job = Job(Watch(), workload, request.probed_device, guard=guard)
+                job = Job(
+                    Watch(),
+                    workload,
+                    request.probed_device,
+                    package_dirs=tuple(map(str, interpreter.package_dirs)),
+                    guard=guard,
+                    offers_triton=measurer.offers_triton(request),
+                )
                 (folder / JOB_FILE).write_bytes(encode(job))
                 judging = JudgingThread(WatchedJob(request), folder, show)
             except OSError as error:
@@ -57,7 +73,9 @@ def watch(
             enter = trial.enter_context(guarding(guard, folder, undoing)) if guard else None
             relay = Relay(request.target.arguments, variables, enter)
             judging.start()
-            status = relay.wait()
+            status: int | None = relay.wait()
+        if (folder / MISSED_TRITON_FILE).exists():
+            status = None
         judging.finish(status)
         return status
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from torchleak.measuring.interruption import Interruption
 from torchleak.measuring.process_tree import ProcessTree
 from torchleak.measuring.undoing import Undoing
-from torchleak.protocol.jobs import UNSEEN_FILE, Guard
+from torchleak.protocol.jobs import MISSED_TRITON_FILE, UNSEEN_FILE, Guard
 from torchleak.undo.keeper import Keeper
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -23,14 +23,14 @@ _LIBC = ctypes.CDLL(None)
 def guarding(guard: Guard, folder: Path, undoing: Undoing) -> Iterator[Callable[[], None]]:
     """Gives the function that the job's first process calls before it starts the command."""
     tree, is_over = ProcessTree(os.getpid()), threading.Event()
-    tree.journal = guard.journal
+    tree.journal, missed_triton = guard.journal, folder / MISSED_TRITON_FILE
 
     def is_undone_whole() -> bool:
         return guard.undoes and keeper.has_kernel and not (folder / UNSEEN_FILE).exists()
 
     def serve() -> None:
         try:
-            while not is_over.is_set() and not undoing.refusals:
+            while not (is_over.is_set() or undoing.refusals or missed_triton.exists()):
                 keeper.serve(_SECONDS_BETWEEN_LOOKS)
             if not is_undone_whole():
                 interruption = Interruption(tree)

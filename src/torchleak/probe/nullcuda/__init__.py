@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 import itertools
+import os
+from typing import Callable
 
-from torchleak.probe.nullcuda import convolutions
+from torchleak.probe.nullcuda import compile_caches, convolutions, kernels
 from torchleak.probe.nullcuda.runtime import runtime
+from torchleak.protocol.jobs import COMPILE_CACHE, Job
 
 # `enum pretence` in nullcuda.h
 _READ_BACK, _TIMED_EVENTS = 0, 1
+
+
+def attach(job: Job, folder: str, on_missed_triton: Callable[[], object]) -> None:
+    """Call once in a job's process, before the workload imports anything."""
+    if job.device == "nullcuda":
+        compile_caches.redirect_to(os.path.join(folder, COMPILE_CACHE))
+        kernels.stand_in()
+        if job.offers_triton:
+            kernels.call_if_triton_is_missed(on_missed_triton)
 
 
 def prepare() -> None:

@@ -14,12 +14,8 @@ LIMIT = "nullcuda cannot"
 def why_unserved(error_text: str) -> str | None:
     if found := re.search(rf"{LIMIT} .*", error_text):
         return found[0]
-    if re.search(r"\btriton\b", error_text, re.IGNORECASE):
-        return (
-            "nullcuda cannot run Triton's kernels, which torch.compile makes by default; pass "
-            'backend="aot_eager" to torch.compile, set TORCHDYNAMO_DISABLE=1, or use '
-            "--device cuda"
-        )
+    if re.search("working triton installation|No module named 'triton'", error_text):
+        return "the workload needs Triton, which could not be installed; add one with --with"
     if re.search(r"invalid device (ordinal|id|argument)", error_text, re.IGNORECASE):
         count = os.environ.get(DEVICES_VARIABLE, "1")
         return f"the workload asks for more GPUs than the {count} that it was given; raise --gpus"

@@ -37,6 +37,7 @@ class Attachment(ABC):
         Sources(self.program, loops).install(run_main)
         if self._groups:
             self._groups.install()
+        nullcuda.attach(self.job, self.folder, self.on_missed_triton)
         after_import("torch", self.on_torch)
         if function := self.program.step.function:
             count_calls_of(function, self.steps, self.on_missing_function)
@@ -66,6 +67,9 @@ class Attachment(ABC):
 
     @abstractmethod
     def on_missing_function(self, reason: str) -> None: ...
+
+    @abstractmethod
+    def on_missed_triton(self) -> None: ...
 
     @abstractmethod
     def on_exception(

@@ -35,7 +35,14 @@ from torchleak.probe.program.script import Script
 from torchleak.probe.sampler import StepCounter
 from torchleak.probe.watch.attachment import WatchAttachment
 from torchleak.protocol.jobs import Job, Program, Watch
-from torchleak.protocol.messages import Failed, Message, Progress, ScriptEnded, Stopped
+from torchleak.protocol.messages import (
+    Failed,
+    Message,
+    MissedTriton,
+    Progress,
+    ScriptEnded,
+    Stopped,
+)
 from torchleak.trace.steps import TRAINING, Identity, StepKind
 
 
@@ -98,6 +105,9 @@ class TrialAttachment(Attachment):
 
     def on_missing_function(self, reason: str) -> None:
         self.channel.close(Failed(reason))
+
+    def on_missed_triton(self) -> None:
+        (self._channel or Channel(self.folder)).close(MissedTriton())
 
     def on_step(self, counter: StepCounter) -> None:
         task = self.job.task

@@ -17,7 +17,7 @@ from torchleak.probe.sampler import StepCounter
 from torchleak.probe.watch.gauge import Gauge
 from torchleak.probe.watch.loops import LightLoops
 from torchleak.probe.watch.pacing import ModelHook, Pacing
-from torchleak.protocol.jobs import SOCKET_FILE, Job
+from torchleak.protocol.jobs import MISSED_TRITON_FILE, SOCKET_FILE, Job
 from torchleak.protocol.messages import Hello, Message, ProbeFailed, Reading, Remarks
 from torchleak.protocol.wire import encode
 
@@ -38,6 +38,7 @@ class WatchAttachment(Attachment):
     def install(self) -> None:
         with self._harmless():
             self._post()
+            sys.path.extend(self.job.package_dirs)
             self.join(self._loops)
 
     @contextlib.contextmanager
@@ -89,6 +90,11 @@ class WatchAttachment(Attachment):
 
     def on_missing_function(self, reason: str) -> None:
         self._post(ProbeFailed(reason))
+
+    def on_missed_triton(self) -> None:
+        os.close(os.open(os.path.join(self.folder, MISSED_TRITON_FILE), os.O_CREAT, 0o600))
+        while os.path.isdir(self.folder):  # until it is ended
+            time.sleep(0.1)
 
     def on_step(self, counter: StepCounter) -> None:
         now = time.monotonic()
