@@ -45,9 +45,12 @@ def _lazy_init():
     _initialized = True
 
 
+init = _lazy_init
+
+
 def allocate(size):
     _lazy_init()
-    live[0] += size
+    live[0] += size * (os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") != "1")
 
 
 def memory_stats_as_nested_dict(gpu):

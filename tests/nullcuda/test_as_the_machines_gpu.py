@@ -1,5 +1,6 @@
 """`--device auto` on real torch, where nullcuda poses as a GPU that the machine has."""
 
+import dataclasses
 import os
 import shlex
 import textwrap
@@ -11,6 +12,7 @@ from torchleak import nullcuda
 from torchleak.environments.cache import use_environment
 from torchleak.explain.investigation import explain
 from torchleak.explain.point import look_at
+from torchleak.measuring import devices
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
 from torchleak.peak import measure
@@ -136,3 +138,34 @@ def test_a_question_is_noted_and_leaves_graphs_as_they_are(real_python, line):
         record = measurer.verdict(request_for(source)).record
     assert record.has_value, record.reason
     assert any("(train.py:2)" in note and "nullcuda" in note for note in record.notes)
+
+
+def test_an_allocator_that_counts_nothing_gives_no_verdict(with_gpu):
+    turn_off = "import os; os.environ['PYTORCH_NO_CUDA_MEMORY_CACHING'] = '1'"
+    record = with_gpu.verdict(request_for(f"    {turn_off}{USUAL_IDIOM}")).record
+    assert (record.verdict, "MEMORY_CACHING" in record.reason) == ("unsupported", True)
+
+
+def test_a_device_side_assert_is_the_programs_error(with_gpu, monkeypatch):
+    monkeypatch.setattr(devices, "why_cuda_is_absent", lambda release: None)
+    request = request_for("""
+        def stuck(*args, **kwargs): raise RuntimeError("CUDA error: device-side assert triggered")
+        weights = torch.ones(8, device="cuda")
+        torch.ones = torch.cuda.synchronize = torch.cuda.mem_get_info = stuck
+        torch.cuda.synchronize()
+    """)
+    request = dataclasses.replace(request, device="cuda")
+    record = with_gpu.verdict(request).record
+    assert (record.verdict, "device-side assert" in record.reason) == ("error", True)
+    found, _ = look_at(None, request, with_gpu)
+    assert "device-side assert" in found.raised
+
+
+def test_advice_keeps_the_settings_that_the_program_has(with_gpu, monkeypatch):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "garbage_collection_threshold:0.9")
+    source = """
+        for n in range(100):
+            torch.empty((30 + 4 * n) << 20, dtype=torch.uint8, device="cuda")
+    """
+    notes = with_gpu.verdict(request_for(source)).record.notes
+    assert any("threshold:0.9,expandable_segments:True" in note for note in notes)

@@ -1,18 +1,13 @@
 """Device memory that live tensors do not show. Each fault has a healthy twin."""
 
-import os
-import sys
 import textwrap
-from types import SimpleNamespace
 
 import pytest
 
-from torchleak.environments.standins import compile_library
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
-from torchleak.probe.devices import Device, open_device
+from torchleak.probe.devices import Device
 from torchleak.probe.failure import describe
-from torchleak.probe.nvml import Nvml
 from torchleak.support.units import GIB, MIB
 from torchleak.targets.load import load_target
 from torchleak.trace.model import Limits
@@ -152,60 +147,6 @@ def test_a_compiled_step_gets_triton_and_a_verdict(check, keeps):
             {keeps} or kept.clear()
     """)
     assert record.verdict == ("leak" if keeps else "clean")
-
-
-def test_only_the_gpu_that_a_program_uses_is_touched(monkeypatch):
-    touched, started = [], []
-    figures = {kind: {"all": {"current": 7}} for kind in ("allocated_bytes", "reserved_bytes")}
-    cuda = SimpleNamespace(
-        is_initialized=lambda: bool(started),
-        device_count=lambda: started[0],
-        max_memory_reserved=lambda gpu: gpu == 2,
-        memory_stats_as_nested_dict=lambda gpu: figures,
-        synchronize=touched.append,
-        reset_peak_memory_stats=touched.append,
-        get_device_name=touched.append,
-        mem_get_info=lambda gpu: (touched.append(gpu) or 5, 9),
-    )
-    backends = SimpleNamespace(cuda=SimpleNamespace(is_built=lambda: True))
-    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda, backends=backends))
-    device = open_device("cuda", for_program=True)
-    for expected in (0, 7):
-        device.synchronize()
-        device.start_peak()
-        device.details()
-        device.free_bytes()
-        assert device.read() == {"device_allocated": expected}
-        started.append(4)
-    assert touched == [2] * 4
-
-
-@pytest.mark.parametrize(
-    ("processes", "own"),
-    [
-        ("{OWN, 700}, {1, 9000}", 1400),
-        ("{1, 9000}", 18_000),  # in a container
-        ("{1, 9000}, {2, 700}", None),
-        ("{OWN, -1}", None),
-    ],
-)
-def test_other_processes_on_the_gpu_are_left_out(tmp_path, processes, own):
-    source = f"""
-        #include <string.h>
-        #define OWN {os.getpid()}
-        struct process {{ unsigned pid; unsigned long long used; unsigned gpu, compute; }}
-            table[] = {{ {processes} }};
-        int nvmlInit_v2(void) {{ return 0; }}
-        int nvmlDeviceGetCount_v2(unsigned *count) {{ *count = 2; return 0; }}
-        int nvmlDeviceGetHandleByIndex_v2(unsigned n, void **gpu) {{ *gpu = table; return 0; }}
-        int nvmlDeviceGetComputeRunningProcesses_v2(void *gpu, unsigned *count, void *out) {{
-            *count = sizeof table / sizeof *table;
-            memcpy(out, gpu, sizeof table);
-            return 0;
-        }}
-    """
-    compile_library(tmp_path / "libnvml.so", source, {}, [])
-    assert Nvml(str(tmp_path / "libnvml.so")).own_bytes() == own
 
 
 def test_the_asynchronous_allocators_error_is_understood():

@@ -10,6 +10,7 @@ from torchleak.answer.reasons import (
     is_told_by_its_ending,
     option,
 )
+from torchleak.support.allocator_settings import with_expandable_segments
 from torchleak.support.units import format_bytes
 from torchleak.trace.counters import COUNTERS, Samples, live_bytes
 from torchleak.trace.model import ProcessTrace, Series, Trace
@@ -36,7 +37,7 @@ def notes_on(trace: Trace, verdict: Verdict, counter: str | None) -> Iterator[st
         if len(series.times) > limit.WARM_UP_STEPS + 1:
             if verdict.evidence != "holes":
                 yield from _about_resident(series.samples, counter)
-            yield from _about_device(verdict, series.samples, caught_errors(process))
+            yield from _about_device(verdict, series.samples, process)
             yield from _about_host(verdict, series.samples)
         yield from process.notes
     ending, is_checked = trace.ending, observer == "check"
@@ -173,8 +174,8 @@ def _about_host(verdict: Verdict, samples: Samples) -> Iterator[str]:
         )
 
 
-def _about_device(verdict: Verdict, samples: Samples, refusals: int) -> Iterator[str]:
-    if refusals:
+def _about_device(verdict: Verdict, samples: Samples, process: ProcessTrace) -> Iterator[str]:
+    if refusals := caught_errors(process):
         yield f"Out-of-memory errors on the device that the program caught: {refusals:,}."
     if "pinned" not in samples:
         return
@@ -194,10 +195,11 @@ def _about_device(verdict: Verdict, samples: Samples, refusals: int) -> Iterator
     at = cached.index(max(cached))
     if cached[at] - cached[min(limit.WARM_UP_STEPS, at)] >= limit.STRANDED_BYTES:
         kept = samples["stranded"][at] + samples["pooled"][at]
+        setting = with_expandable_segments(str(process.details.get("allocator_settings", "")))
         yield (
             f"Reserved memory grew to {format_bytes(samples['device_reserved'][at])}, with "
             f"{format_bytes(samples['held'][at])} in tensors. The allocator can give back "
             f"{format_bytes(max(0, cached[at] - kept))} of it, on torch.cuda.empty_cache() or when "
-            f"the device is full{', as has happened' if samples['flushes'][-1] else ''}. "
-            "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True lets blocks of any size be reused."
+            f"the device is full{', as has happened' if samples['flushes'][-1] else ''}."
+            + (f" {setting} lets blocks of any size be reused." if setting else "")
         )

@@ -81,7 +81,7 @@ class ReleaseRunner:
                 interpreter = Interpreter(self._torch)
             else:
                 # An ordinary benchmark may use the GPU, which a lean install cannot.
-                device = "cpu" if why_absent("cuda") else "cuda"
+                device = "cpu" if why_absent("cuda", self._torch) else "cuda"
                 interpreter = held.enter_context(use_environment(self._torch, device))
                 variables = {k: v for k, v in variables.items() if k not in _NOT_FOR_A_RELEASE}
             settings = {"script": args[0], "lent": _lent_packages(), "left_out": PROBED_MODULE}

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from torchleak.environments import budget, companions, store
-from torchleak.environments.gpu_driver import has_nvidia_driver
+from torchleak.environments.gpu_driver import why_cuda_is_absent
 from torchleak.environments.interpreter import Build, Interpreter, loader_variables
 from torchleak.environments.store import CacheEntry, Manifest
 from torchleak.releases.spec import parse_version
@@ -110,7 +110,7 @@ def _check_form(name: str, version: str | None, pattern: str, example: str) -> N
 
 def _choose_build(version: str, device: str, *, announce: bool = True) -> Build:
     forced = os.environ.get("TORCHLEAK_FULL_INSTALL", "").lower() not in ("", "0", "false", "no")
-    may_use_gpu = device == "cuda" or (device == "auto" and has_nvidia_driver())
+    may_use_gpu = device == "cuda" or (device == "auto" and not why_cuda_is_absent(version))
     if forced or may_use_gpu or this_platform() != "linux-x86_64":
         return "full"
     if _entry(version, "lean").manifest():

@@ -3,12 +3,12 @@
 from collections.abc import Collection, Iterator
 
 from torchleak import nullcuda
-from torchleak.environments.gpu_driver import has_nvidia_driver
+from torchleak.environments.gpu_driver import why_cuda_is_absent, why_driver_is_too_old
 from torchleak.measuring.request import Request
 from torchleak.measuring.runner import AnyRunner
 from torchleak.probe.libc import IS_DARWIN
 from torchleak.protocol.gpus import on_one_machine
-from torchleak.protocol.messages import AskedForCuda, OnDevice, PlaysRank, StartedCuda
+from torchleak.protocol.messages import AskedForCuda, Environment, OnDevice, PlaysRank, StartedCuda
 
 
 def device_used(job: AnyRunner, pids: Collection[int] = ()) -> str:
@@ -45,6 +45,9 @@ def notes_on_device(job: AnyRunner) -> list[str]:
             f"The program asked for CUDA{place}, {why}, so what it does only there was not "
             "measured. --device nullcuda stands in for a GPU, on Linux."
         )
+        found = None if is_hidden else job.last(Environment)
+        if found and (reason := why_driver_is_too_old(found.torch)):
+            notes.append(f"The GPU is out of reach: {reason}.")
     return notes
 
 
@@ -75,6 +78,6 @@ def why_unsupported(request: Request, release: str | None) -> str | None:
 def why_absent(device: str, release: str | None = None) -> str | None:
     if device == "mps" and not IS_DARWIN:
         return "mps is absent: it needs a Mac"
-    if device == "cuda" and not has_nvidia_driver():
-        return "cuda is absent: this machine has no NVIDIA driver; --device nullcuda needs no GPU"
+    if device == "cuda" and (reason := why_cuda_is_absent(release)):
+        return f"cuda is absent: {reason}"
     return nullcuda.why_unavailable(release) if device == "nullcuda" else None

@@ -89,7 +89,7 @@ def _peaks_of_steps(measurer: Measurer, request: Request) -> PeakFigures | Unmea
     task = FindPeak(stepping.device, only_total=True, step_kind=step_kind)
     measurer.run(task, job, functools.partial(_launch, stepping.device))
     if not (profiles := job.rule.profiles.values()) or (has_failed(job) and not job.rule.is_enough):
-        ran_out_on = stepping.device if _ran_out_of(job) == memory_of(stepping.device) else None
+        ran_out_on = stepping.device if _ran_out_of(job) in memory_of(stepping.device) else None
         return dataclasses.replace(failure_of(job), ran_out_on=ran_out_on)
     highest = max(profiles, key=lambda profile: profile.peak.allocated)
     noise = RESIDENT_NOISE if "resident" in highest.doubts else _NOISE_WHEN_COUNTED

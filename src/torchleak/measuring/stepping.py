@@ -38,8 +38,9 @@ def at_timing_size(request: Request) -> Request:
     return dataclasses.replace(request, size="timing") if has_one else request
 
 
-def memory_of(device: str) -> Resource:
-    return "host" if device == "cpu" else "device"
+def memory_of(device: str) -> tuple[Resource, ...]:
+    """A Mac's GPU takes the host's memory, and reaches the memory cap before Metal refuses."""
+    return ("host",) if device == "cpu" else ("host", "device") if device == "mps" else ("device",)
 
 
 def find_stepping(measurer: Measurer, request: Request) -> Stepping | Unmeasured:
@@ -60,7 +61,7 @@ def _find_by_short_check(measurer: Measurer, request: Request) -> Stepping | Unm
     if record.verdict == "unsupported":
         return Unmeasured("unsupported", record.reason, "api" if record.is_settled else None)
     is_named = request.target.step.source not in (None, "run")
-    ran_out_on = record.device if result.ran_out_of == memory_of(record.device) else None
+    ran_out_on = record.device if result.ran_out_of in memory_of(record.device) else None
     if record.verdict == "error" or subject is None or (is_named and not record.steps):
         return Unmeasured("error", record.reason, ran_out_on=ran_out_on)
     sources = [process["step_source"] for process in record.details.get("processes", ())]

@@ -1,10 +1,11 @@
-"""Counters for NVIDIA's GPUs, and for the stand-in. No GPU is touched before the workload does."""
+"""Counters for CUDA, ROCm and the stand-in. No GPU is touched before the workload does."""
 
 from __future__ import annotations
 
+import time
 from typing import Any
 
-from torchleak.probe import nullcuda
+from torchleak.probe import allocator, captures, nullcuda
 from torchleak.probe.devices import Device, DeviceAbsent, try_tensor
 from torchleak.probe.nullcuda.limits import why_unserved
 from torchleak.probe.nvml import Nvml
@@ -12,6 +13,7 @@ from torchleak.probe.resident import kernel_figures
 from torchleak.verdict.thresholds import STRANDED_BYTES
 
 _DEFAULT_POOL = (0, 0)
+_SECONDS_BETWEEN_LOOKS = 0.25
 
 
 class Cuda(Device):
@@ -24,32 +26,47 @@ class Cuda(Device):
         self._cuda = torch.cuda
         if not torch.backends.cuda.is_built():
             raise DeviceAbsent("cuda is absent: this torch has no CUDA", self._way_out())
-        self._baseline = self._outside = 0
+        captures.follow(torch)
+        self._is_rocm = bool(getattr(getattr(torch, "version", None), "hip", None))
+        self._baselines: dict[int, int] = {}
+        self._gpus: list[int] = []
+        self._looked_at, self._outside = 0.0, 0
         self._nvml: Nvml | None = None
         self._is_driver_silent = self._has_taken_snapshot = False
 
     def verify(self) -> None:
-        if not self._cuda.is_available():
-            raise DeviceAbsent("cuda is absent: no NVIDIA GPU is visible", self._way_out())
+        if reason := self.why_unmeasured():
+            raise DeviceAbsent(reason)
+        if self._statistics():  # it has worked. After a device-side assert no tensor would.
+            return
+        try:
+            self._cuda.init()
+        except (RuntimeError, AssertionError) as error:  # torch says why: no GPU, or an old driver
+            cause = " ".join(str(error).split()).partition(". ")[0].rstrip(".")
+            raise DeviceAbsent(f"cuda is absent: {cause}", self._way_out()) from None
         known = try_tensor("cuda")
         if self.read()["device_allocated"] < known.numel():
             raise DeviceAbsent(
-                "cuda's allocator does not count a known tensor; "
-                "unset PYTORCH_NO_CUDA_MEMORY_CACHING and any custom allocator"
+                self.why_unmeasured() or "cuda's allocator does not count a known tensor"
             )
         del known
         self.empty_cache()
 
+    def why_unmeasured(self) -> str | None:
+        return allocator.why_uncounted(self._cuda)
+
     def can_be_read(self) -> bool:
-        # To synchronise would spoil a CUDA graph that is being captured.
-        return not (self._in_use() and getattr(self._cuda, "is_current_stream_capturing", bool)())
+        return not (self._in_use() and captures.is_underway(self._cuda))
 
     def synchronize(self) -> None:
-        for index in self._in_use():
-            self._cuda.synchronize(index)
+        with captures.held_off() as is_safe:
+            for gpu in self._in_use() if is_safe else ():
+                self._cuda.synchronize(gpu)
 
     def empty_cache(self) -> None:
-        self._cuda.empty_cache()
+        with captures.held_off() as is_safe:
+            if is_safe:
+                self._cuda.empty_cache()
 
     def read(self) -> dict[str, int]:
         return {"device_allocated": _total(self._statistics(), "allocated_bytes")}
@@ -81,10 +98,11 @@ class Cuda(Device):
         }
 
     def read_beyond_tensors(self) -> dict[str, int]:
-        statistics, used = self._statistics(), self._driver_bytes()
+        statistics = self._statistics()
+        used = self._driver_bytes(reserved := _total(statistics, "reserved_bytes"))
         self._is_driver_silent = used is None
         if used is not None:
-            self._outside = used - _total(statistics, "reserved_bytes")
+            self._outside = used - reserved
         return {
             "device_driver": self._outside,
             "pinned": self._pinned_bytes(),
@@ -96,49 +114,67 @@ class Cuda(Device):
             host["mapped"] = kernel_figures("/proc/self/status", b"RssShmem")[0]
 
     def start_peak(self) -> None:
-        for index in self._in_use():
-            self._cuda.reset_peak_memory_stats(index)
-        self._baseline = self.read()["device_allocated"]
+        statistics = self._by_gpu()
+        for gpu in statistics:
+            self._cuda.reset_peak_memory_stats(gpu)
+        self._baselines = {g: _total([each], "allocated_bytes") for g, each in statistics.items()}
 
     def peak(self) -> int | None:
-        return _total(self._statistics(), "allocated_bytes", "peak") - self._baseline
+        """On the fullest GPU."""
+        rises = (
+            _total([each], "allocated_bytes", "peak") - self._baselines.get(gpu, 0)
+            for gpu, each in self._by_gpu().items()
+        )
+        return max(rises, default=0)
 
     def free_bytes(self) -> int | None:
         """On the fullest GPU in use."""
-        return min(map(self._free_on, self._in_use()), default=None)
+        with captures.held_off() as is_safe:
+            gpus = allocator.without_strays(self._by_gpu()) if is_safe else ()
+            return min(map(self._free_on, gpus), default=None)
 
     def notes(self) -> list[str]:
         if not self._cuda.is_initialized():
             return ["The program has not used CUDA."]
-        if self._is_driver_silent:
-            return [
-                "Device memory outside PyTorch's allocator is not measured: the driver does not "
-                "say which of the GPU's processes this is. In a container, pass --pid=host."
-            ]
-        return []
+        if reason := self.why_unmeasured():
+            return [f"The device was not measured: {reason}."]
+        if not self._is_driver_silent:
+            return []
+        why = (
+            "ROCm's driver is not asked."
+            if self._is_rocm
+            else "the driver does not say which of the GPU's processes this is. In a container, "
+            "pass --pid=host."
+        )
+        return [f"Device memory outside PyTorch's allocator is not measured: {why}"]
 
     def details(self) -> dict[str, Any]:
-        in_use = self._in_use()
-        return {"device_name": self._cuda.get_device_name(in_use[0])} if in_use else {}
+        gpus = [*allocator.without_strays(self._by_gpu())]
+        name = {"device_name": self._cuda.get_device_name(gpus[0])} if gpus else {}
+        return {**name, "allocator_settings": allocator.settings()}
 
     def _way_out(self) -> str:
         return "--device nullcuda needs no GPU"
 
     def _in_use(self) -> list[int]:
-        # Asking for the count would settle CUDA_VISIBLE_DEVICES, and touching an idle GPU would
-        # create a context on it.
-        count = self._cuda.device_count() if self._cuda.is_initialized() else 0
-        return [gpu for gpu in range(count) if count == 1 or self._cuda.max_memory_reserved(gpu)]
+        """For what is asked in every step. Touching an idle GPU would create a context on it."""
+        if not self._gpus or time.monotonic() - self._looked_at > _SECONDS_BETWEEN_LOOKS:
+            self._by_gpu()
+        return self._gpus
+
+    def _by_gpu(self) -> dict[int, Any]:
+        statistics = allocator.gpus_with_memory(self._cuda)
+        self._gpus, self._looked_at = sorted({*self._gpus, *statistics}), time.monotonic()
+        return statistics
 
     def _statistics(self) -> list[dict[str, Any]]:
-        return list(filter(None, map(self._cuda.memory_stats_as_nested_dict, self._in_use())))
+        return list(self._by_gpu().values())
 
     def _private_segments(self, free: int) -> list[dict[str, Any]]:
         """A MemPool's or a CUDA graph's, which keep their free blocks on purpose."""
-        backend = getattr(self._cuda, "get_allocator_backend", lambda: "native")
         # A snapshot is slow, and cudaMallocAsync refuses it. The first keeps some heap for good.
         is_needless = free < STRANDED_BYTES and self._has_taken_snapshot
-        if is_needless or not self._in_use() or backend() != "native":
+        if is_needless or not self._in_use() or allocator.backend(self._cuda) != "native":
             return []
         self._has_taken_snapshot = True
         return [
@@ -147,11 +183,13 @@ class Cuda(Device):
             if tuple(segment.get("segment_pool_id", _DEFAULT_POOL)) != _DEFAULT_POOL
         ]
 
-    def _driver_bytes(self) -> int | None:
-        if not any(map(self._cuda.max_memory_reserved, self._in_use())):
+    def _driver_bytes(self, reserved: int) -> int | None:
+        if not self._in_use():
             return 0  # until then, a lone process on the GPU may be another
+        if self._is_rocm:
+            return None
         self._nvml = self._nvml or Nvml()
-        return self._nvml.own_bytes()
+        return self._nvml.own_bytes(at_least=reserved)
 
     def _pinned_bytes(self) -> int:
         """In use or cached. Releases before 2.7 do not tell, and later ones differ in the key."""
@@ -182,12 +220,15 @@ class NullCuda(Cuda):
         return [*nullcuda.notes(), *super().notes()]
 
     def details(self) -> dict[str, Any]:
-        return {"unimplemented_calls": nullcuda.unimplemented_calls()}
+        return {
+            "unimplemented_calls": nullcuda.unimplemented_calls(),
+            "allocator_settings": allocator.settings(),
+        }
 
     def _way_out(self) -> str:
         return "the stand-in runtime did not take effect in this interpreter"
 
-    def _driver_bytes(self) -> int:
+    def _driver_bytes(self, reserved: int) -> int:
         return nullcuda.used_bytes()
 
 

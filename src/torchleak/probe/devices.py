@@ -31,6 +31,10 @@ class Device:
     def follow_program(self) -> None:
         """Under `auto`, turns to the GPU if the program has."""
 
+    def why_unmeasured(self) -> str | None:
+        """Why its counters would miss what the program does, and the way out."""
+        return None
+
     def can_be_read(self) -> bool:
         return True
 

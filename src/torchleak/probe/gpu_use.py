@@ -13,6 +13,7 @@ import sys
 from types import FrameType
 from typing import Any, Callable
 
+from torchleak.probe import allocator
 from torchleak.probe.origin import origin_of
 from torchleak.probe.program import compiler
 from torchleak.protocol.messages import AskedForCuda, Message, OnDevice, StartedCuda
@@ -57,12 +58,7 @@ gpu_use = GpuUse()
 
 def _has_used_cuda(torch: Any) -> bool:
     cuda = getattr(torch, "cuda", None)
-    if not (cuda and cuda.is_initialized()):
-        return False
-    if "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ:  # then the allocator counts nothing
-        return True
-    statistics = map(cuda.memory_stats_as_nested_dict, range(cuda.device_count()))
-    return any(each and (each["segment"]["all"]["peak"] or each["num_ooms"]) for each in statistics)
+    return bool(cuda and (allocator.why_uncounted(cuda) or allocator.gpus_with_memory(cuda)))
 
 
 def report_gpu_use(tell: Callable[[Message], None]) -> None:

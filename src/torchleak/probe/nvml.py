@@ -30,23 +30,47 @@ class Nvml:
             self._list = nvml.nvmlDeviceGetComputeRunningProcesses_v2
         except (OSError, AttributeError):
             return
-        count = ctypes.c_uint()
-        if nvml.nvmlInit_v2() == 0 and nvml.nvmlDeviceGetCount_v2(ctypes.byref(count)) == 0:
-            for index in range(count.value):
-                gpu = ctypes.c_void_p()
-                if nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(gpu)) == 0:
-                    self._gpus.append(gpu)
+        if nvml.nvmlInit_v2() == 0:
+            for gpu in _handles(nvml.nvmlDeviceGetCount_v2, nvml.nvmlDeviceGetHandleByIndex_v2):
+                self._gpus += _instances(nvml, gpu) or [gpu]
 
-    def own_bytes(self) -> int | None:
-        """Call it once the process has memory on a GPU. None where the driver does not tell."""
+    def own_bytes(self, at_least: int = 0) -> int | None:
+        """Call it once the process has memory on a GPU. None where the driver does not tell.
+
+        `at_least` is what the process is known to hold.
+        """
         used: dict[int, int] = {}
+        has_seen_all = True
         for gpu in self._gpus:
             count = ctypes.c_uint(_MOST_PROCESSES)
-            if self._list(gpu, ctypes.byref(count), self._table) == 0:
-                for process in self._table[: count.value]:
-                    if process.used != _NOT_AVAILABLE:
-                        used[process.pid] = used.get(process.pid, 0) + process.used
+            is_listed = self._list(gpu, ctypes.byref(count), self._table) == 0
+            has_seen_all &= is_listed
+            for process in self._table[: count.value] if is_listed else ():
+                if process.used == _NOT_AVAILABLE:
+                    has_seen_all = False
+                else:
+                    used[process.pid] = used.get(process.pid, 0) + process.used
         if self._pid is None:
             # In a container the driver gives the host's ids, so only a lone process is known.
-            self._pid = next(iter(used)) if len(used) == 1 else os.getpid()
+            is_alone = has_seen_all and len(used) == 1 and sum(used.values()) >= at_least
+            self._pid = next(iter(used)) if is_alone else os.getpid()
         return used.get(self._pid)
+
+
+def _instances(nvml: Any, gpu: ctypes.c_void_p) -> list[ctypes.c_void_p]:
+    """Under MIG a GPU lists its processes only for the privileged, and its instances for anyone."""
+    if not hasattr(nvml, "nvmlDeviceGetMigDeviceHandleByIndex"):
+        return []
+    return _handles(
+        nvml.nvmlDeviceGetMaxMigDeviceCount, nvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu
+    )
+
+
+def _handles(get_count: Any, get_handle: Any, *parent: ctypes.c_void_p) -> list[ctypes.c_void_p]:
+    """Of those that this process may use."""
+    count, handles = ctypes.c_uint(), []
+    for index in range(count.value if get_count(*parent, ctypes.byref(count)) == 0 else 0):
+        handle = ctypes.c_void_p()
+        if get_handle(*parent, index, ctypes.byref(handle)) == 0:
+            handles.append(handle)
+    return handles

@@ -12,6 +12,7 @@ import time
 from dataclasses import dataclass
 from typing import Any, Callable, NoReturn
 
+from torchleak.probe import captures
 from torchleak.probe.census import take_census
 from torchleak.probe.channel import Channel, rank_from_launcher
 from torchleak.probe.devices import Device
@@ -23,6 +24,7 @@ from torchleak.protocol.jobs import FOLDER_VARIABLE, Measure, Task
 from torchleak.protocol.messages import (
     CensusTaken,
     Environment,
+    Failed,
     Peaks,
     Progress,
     Reading,
@@ -60,6 +62,11 @@ class Observer:
             release()
         return True
 
+    def end_if_unmeasured(self) -> None:
+        """A counter that stands still would pass for a healthy program."""
+        if reason := self.device.why_unmeasured():
+            self.channel.close(Failed(reason, lack="device"))
+
     def finish(self, stopped: Stopped) -> NoReturn:
         """Called while the workload's objects are still alive. Nothing runs after it."""
         self.channel.close(stopped)
@@ -91,6 +98,7 @@ def describe_environment() -> Environment:
 
 def announce_torch(channel: Channel) -> None:
     channel.send(describe_environment())
+    captures.follow(sys.modules["torch"])
     if FOLDER_VARIABLE not in os.environ:  # a program keeps the limit that it would have
         _allow_more_descriptors()
 
@@ -134,6 +142,7 @@ class Measurement(Observer):
         values = self._sampler.sample(counter, release)
         if values is None:
             return counter.step_kind.source == "loop" or not self.channel.is_stopping
+        self.end_if_unmeasured()
         if counter.step <= MIN_STEPS and not self._has_peak:
             # Over a fixed count of steps, so that a leak's peak is comparable.
             self.channel.send(

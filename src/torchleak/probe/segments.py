@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
+from torchleak.probe import allocator
 from torchleak.protocol.messages import Segment
 
 MAX_SEGMENTS = 24
@@ -18,7 +19,8 @@ def allocator_segments() -> list[Segment]:
     """
     import torch
 
-    return summarise_segments(torch.cuda.memory_snapshot())
+    has_segments = allocator.backend(torch.cuda) == "native"
+    return summarise_segments(torch.cuda.memory_snapshot()) if has_segments else []
 
 
 def summarise_segments(snapshot: list[dict[str, Any]]) -> list[Segment]:

@@ -8,10 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from fake_torch import add_cuda
+from fake_torch import add_cuda, extend_torch
 from released.outside import PYTHON, User
 
-from torchleak.environments import cache
+from torchleak.environments import cache, gpu_driver
 from torchleak.measuring import process_tree
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
@@ -133,6 +133,16 @@ def test_watch_names_the_device(program, gpus, device):
     assert json.loads(Path("job.json").read_text())["device"] == device
 
 
+@pytest.mark.parametrize(("value", "verdict"), [("1", "unsupported"), ("0", "leak")])
+def test_an_allocator_that_counts_nothing_is_not_read_as_clean(program, check, value, verdict):
+    program(USUAL_IDIOM)
+    on_gpu = "def empty(n, device=0, on_host=empty, **k): return cuda.allocate(n) if device else "
+    extend_torch(Path("site-packages/torch"), on_gpu + "on_host(n, **k)")
+    answer = check(*SCRIPT, GPUS="1", PYTORCH_NO_CUDA_MEMORY_CACHING=value)
+    assert answer["verdict"] == verdict
+    assert ("PYTORCH_NO_CUDA_MEMORY_CACHING" in answer["reason"]) == (value == "1")
+
+
 def test_a_gpu_that_cannot_be_hidden_is_not_called_cpu(program, check):
     program(USUAL_IDIOM)
     answer = check(*SCRIPT, "--device=cpu", GPUS="1", ROCM="1")
@@ -171,7 +181,7 @@ def test_a_scenario_keeps_one_thread_and_says_so(program, check):
 def test_a_release_can_use_the_machines_driver(tmp_path, monkeypatch, driver, build):
     monkeypatch.setenv("TORCHLEAK_CACHE", str(tmp_path))
     monkeypatch.delenv("TORCHLEAK_FULL_INSTALL", raising=False)
-    monkeypatch.setattr(cache, "has_nvidia_driver", lambda: driver)
+    monkeypatch.setattr(gpu_driver, "has_nvidia_driver", lambda: driver)
     monkeypatch.setattr(cache, "this_platform", lambda: "linux-x86_64")
     assert cache._choose_build("2.8.0", "auto") == build
     assert cache._choose_build("2.8.0", "cpu") == "lean"

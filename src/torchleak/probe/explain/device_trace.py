@@ -7,6 +7,7 @@ from typing import Iterator, NoReturn
 
 import torch
 
+from torchleak.probe import allocator
 from torchleak.probe.explain.graph import ObjectGraph
 from torchleak.probe.explain.host_trace import keep_backward_on_this_thread
 from torchleak.probe.explain.inspector import MarkedInspector, python_frames
@@ -21,7 +22,7 @@ from torchleak.probe.sampler import StepCounter
 from torchleak.protocol.findings import AllocationTrace, Frame, LiveStack, Pins, Tensors
 from torchleak.protocol.messages import Failed, Stopped
 
-_NO_STACKS = Failed("the allocator records no stacks before torch 1.13")
+_NO_STACKS = Failed("the allocator records no stacks before torch 1.13, or under cudaMallocAsync")
 
 
 class DeviceTracer(MarkedInspector):
@@ -94,7 +95,7 @@ def live_stacks() -> dict[tuple[Frame, ...], int]:
 
 def record_stacks(task: object = None) -> bool:
     """False where the allocator cannot. Recording would start CUDA, so it waits for the program."""
-    if record_memory_history.get() is None:
+    if record_memory_history.get() is None or allocator.backend(torch.cuda) != "native":
         return False
     if torch.__version__ < (2, 1):
         when_cuda_starts(lambda: record_memory_history(True))

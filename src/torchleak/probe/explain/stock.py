@@ -52,7 +52,11 @@ class InventoryTaker:
         stacks = self._host_stacks(name)
         in_use = name == "mps" or (name != "cpu" and has_started_cuda())
         device = open_device(name, tried=True) if in_use else Device()
-        device.synchronize()
+        try:
+            device.synchronize()
+        except RuntimeError as broken:  # after a device-side assert, every call raises it again
+            self._missing.append(f"The device is missing: {summarise(broken)}")
+            device, in_use = Device(), False
         counters, cached = device.read(), device.read_stranded().get("stranded", 0)
         if name == "mps" or (name != "cpu" and not self._has_device_stacks):
             self._missing.append("The sites on the device are missing: it records no stacks.")

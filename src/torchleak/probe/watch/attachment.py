@@ -10,6 +10,8 @@ import time
 from types import TracebackType
 from typing import Any, Iterator
 
+from torchleak.probe import captures
+from torchleak.probe.devices import DeviceAbsent
 from torchleak.probe.failure import describe, is_the_programs, remove_probe_frames, summarise
 from torchleak.probe.observers import describe_environment, identify_process
 from torchleak.probe.program.attachment import Attachment, is_loader_worker
@@ -45,6 +47,9 @@ class WatchAttachment(Attachment):
     def _harmless(self) -> Iterator[None]:
         try:
             yield
+        except DeviceAbsent as absent:
+            self.steps.only = _NO_SOURCE
+            self._post(ProbeFailed(str(absent)))
         except Exception as error:
             if is_the_programs(error):
                 raise
@@ -78,6 +83,7 @@ class WatchAttachment(Attachment):
         with self._harmless():
             self._post(describe_environment())
             super().on_torch(torch)
+            captures.follow(torch)
             self._model_hook = ModelHook()
 
     def before_fork(self) -> None:

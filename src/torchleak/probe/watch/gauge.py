@@ -7,7 +7,8 @@ import os
 import sys
 from typing import Any
 
-from torchleak.probe.devices import Device, open_device
+from torchleak.probe import allocator, captures
+from torchleak.probe.devices import Device, DeviceAbsent, open_device
 from torchleak.probe.gpu_use import gpu_use
 from torchleak.probe.host import Host, open_host
 from torchleak.probe.processes import has_children
@@ -27,8 +28,12 @@ class Gauge:
     def read(self) -> dict[str, int] | None:
         """None while a CUDA graph is being captured."""
         self.find_device()
-        if not self.device.can_be_read():
-            return None
+        if reason := self.device.why_unmeasured():
+            raise DeviceAbsent(reason)
+        with captures.held_off() as is_safe:
+            return self._read() if is_safe and self.device.can_be_read() else None
+
+    def _read(self) -> dict[str, int]:
         if has_children():
             with contextlib.suppress(OSError), open(self._apart_file, "rb") as apart:
                 self.host.measured_apart = set(map(int, apart.read().split()))
@@ -43,35 +48,31 @@ class Gauge:
             return
         if self._device_name == "auto":
             self._device_name = gpu_use.find() or "auto"
-        if self._device_name == "mps" or self._gpus_in_use():
+        cuda = self._cuda()
+        is_on_cuda = cuda and (allocator.why_uncounted(cuda) or allocator.gpus_with_memory(cuda))
+        if self._device_name == "mps" or is_on_cuda:
             self.device = open_device(self._device_name, tried=True)
 
     def _room(self) -> dict[str, int]:
         """What tensors can still take on the fullest GPU, and how much of it a step has needed."""
-        cuda, gpus = self._cuda(), self._gpus_in_use()
-        if not gpus or not hasattr(cuda, "mem_get_info"):
+        cuda = self._cuda()
+        statistics = allocator.gpus_with_memory(cuda) if hasattr(cuda, "mem_get_info") else {}
+        if not statistics:
             return {}
+
+        def figure(gpu: int, kind: str, moment: str = "current") -> int:
+            return int(statistics[gpu][f"{kind}_bytes"]["all"][moment])
+
         room, gpu = min(
-            (
-                cuda.mem_get_info(gpu)[0] + cuda.memory_reserved(gpu) - cuda.memory_allocated(gpu),
-                gpu,
-            )
-            for gpu in gpus
+            (cuda.mem_get_info(gpu)[0] + figure(gpu, "reserved") - figure(gpu, "allocated"), gpu)
+            for gpu in allocator.without_strays(statistics)
         )
-        others = sum(cuda.memory_allocated(other) for other in gpus if other != gpu)
-        statistics = cuda.memory_stats_as_nested_dict(gpu)
+        others = sum(figure(other, "allocated") for other in statistics if other != gpu)
         return {
             "device_room": room,
-            "device_peak": statistics["allocated_bytes"]["all"]["peak"] + others,
-            "device_split": statistics["inactive_split_bytes"]["all"]["current"],
+            "device_peak": figure(gpu, "allocated", "peak") + others,
+            "device_split": figure(gpu, "inactive_split"),
         }
 
     def _cuda(self) -> Any:
-        cuda = sys.modules.get("torch.cuda") if self._device_name.endswith("cuda") else None
-        return cuda if cuda and cuda.is_initialized() else None
-
-    def _gpus_in_use(self) -> list[int]:
-        cuda = self._cuda()
-        return [
-            gpu for gpu in range(cuda.device_count() if cuda else 0) if cuda.memory_reserved(gpu)
-        ]
+        return sys.modules.get("torch.cuda") if self._device_name.endswith("cuda") else None
