@@ -1,4 +1,4 @@
-"""What `torchleak peak` costs on nullcuda: a search for a batch size, and a large language model.
+"""What `torchleak peak` costs on nullcuda: a search for a batch size, and large language models.
 
     python scripts/measure_peak.py --torch 2.8.0
 
@@ -23,9 +23,15 @@ from torchleak.support.units import format_bytes
 WORKLOADS = Path(__file__).parent / "workloads"
 SEARCH = [str(WORKLOADS / "encoder.py"), "--largest", "1..64", "--context", "0", "--", "{n}"]
 MODEL = [str(WORKLOADS / "language_model.py"), "--with", "transformers", "--capacity", "256GiB"]
+HOPPER = ["--gpu", "hopper", "--capacity", "80GiB"]
+SHARDED = ["torchrun", "--nproc-per-node", "8", str(WORKLOADS / "sharded_language_model.py")]
 RUNS = {
     "search": SEARCH,
     **{method: [*MODEL, "--", method] for method in ("autocast", "lora", "checkpointing")},
+    **{
+        f"{gpus}-gpus": [*HOPPER, "--gpus", str(gpus), "--with", "transformers", "--", *SHARDED]
+        for gpus in (64, 1024)
+    },
 }
 
 

@@ -142,3 +142,52 @@ def test_the_driver_answers_to_each_name_that_releases_open(run):
             print(ctypes.CDLL(name).nvmlInit_v2())
     """)
     assert printed.split() == ["0", "0", "0"]
+
+
+def test_each_device_has_its_own_capacity(interpreter, wheel, run_python):
+    code = """
+cuda.cudaSetDevice(2)
+kept = malloc(10 * GIB)
+print(free_bytes() // GIB, malloc(10 * GIB), cuda.cudaSetDevice(3), cuda.cudaSetDevice(0))
+print(free_bytes() // GIB, cuda.cudaFree(kept), cuda.cudaSetDevice(2), free_bytes() // GIB)
+"""
+    variables = launch_environment(interpreter, 14 * GIB, {}, gpus=3)
+    printed = run_python(PRELUDE + code, wheel / "torch/lib/libc10_cuda.so", variables=variables)
+    assert printed.split() == ["4", "None", "101", "0", "14", "0", "0", "14"]
+
+
+def test_small_values_read_back_as_a_plain_array_would(run):
+    printed = run("""
+        import random
+        choose, size = random.Random(0), 60_000
+        device, plain = malloc(size).value, bytearray(size)
+        copy = lambda to, source, n, kind: cuda.cudaMemcpy(to, source, c_size_t(n), kind)
+        for _ in range(4000):
+            n = choose.choice([1, 8, 300, 20_000])
+            at, other, action = *choose.sample(range(size - n), 2), choose.randrange(4)
+            if action == 0:
+                plain[at : at + n] = written = choose.randbytes(n)
+                copy(c_void_p(device + at), written, n, 1)
+            elif action == 1:
+                plain[at : at + n] = plain[other : other + n]
+                copy(c_void_p(device + at), c_void_p(device + other), n, 3)
+            elif action == 2:
+                plain[at : at + n] = bytes(n)
+                cuda.cudaMemset(c_void_p(device + at), 0, c_size_t(n))
+            copy(host := ctypes.create_string_buffer(n), c_void_p(device + other), n, 2)
+            assert host.raw == plain[other : other + n]
+        print("equal")
+    """)
+    assert printed == "equal"
+
+
+def test_a_value_is_in_doubt_once_a_kernel_may_have_changed_it(run):
+    printed = run("""
+        device, host = malloc(4), ctypes.create_string_buffer(4)
+        cuda.cudaMemcpy(device, b"abcd", c_size_t(4), 1)
+        for _ in range(2):
+            cuda.cudaMemcpy(host, device, c_size_t(4), 2)
+            print(host.raw.decode(), nullcuda.has_read_back())
+            cuda.cudaLaunchKernel()
+    """)
+    assert printed.split() == ["abcd", "False", "abcd", "True"]
