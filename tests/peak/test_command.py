@@ -1,4 +1,6 @@
 import pickle
+import re
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -18,7 +20,7 @@ from torchleak.protocol.peak import (
     Profile,
     TimelinePoint,
 )
-from torchleak.report.peak import peak_lines
+from torchleak.report.peak import headline, peak_lines
 from torchleak.report.peak_html import render_page
 from torchleak.report.peak_json import snapshot_file
 from torchleak.support.masking import Mask
@@ -143,3 +145,52 @@ def test_the_snapshot_names_no_home_folder():
     snapshot = {"segments": [{"blocks": [{"frames": frames}]}], "device_traces": [[{}]]}
     (segment,) = pickle.loads(snapshot_file(snapshot, Mask()))["segments"]
     assert segment["blocks"][0]["frames"][0]["filename"] == "<home>/train.py"
+
+
+def test_a_batch_of_one_is_not_halved():
+    kept = holding("activations", 900, is_per_batch=True)
+    found = advice_on(kept, practices=MemoryPractices(autocast=True, checkpoints=True, batch=1))
+    assert found == {"smaller_input": 450}
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ("PYTORCH_CUDA_ALLOC_CONF=", "PYTORCH_CUDA_ALLOC_CONF="),
+        ("PYTORCH_ALLOC_CONF=max_split_size_mb:64", "PYTORCH_ALLOC_CONF=max_split_size_mb:64,"),
+        ("PYTORCH_ALLOC_CONF=expandable_segments:False, a:1", "PYTORCH_ALLOC_CONF=a:1,"),
+    ],
+)
+def test_advice_keeps_the_allocators_other_settings(settings, expected):
+    practices = MemoryPractices(allocator_settings=settings)
+    peak = peak_of(holding("parameters", 100), practices=practices, refused=(MIB, 50 * MIB))
+    assert f"Set {expected}expandable_segments:True:" in advise(peak)[0].text
+
+
+def test_sharding_is_advised_for_copies_and_more_gpus_for_shards():
+    def advice(shards, ranks):
+        peak = peak_of(holding("parameters", 800), practices=MemoryPractices(shards=shards))
+        profile = replace(peak.profile, process=Identity(0 if ranks > 1 else None))
+        peak = replace(peak, profile=profile, gpus=ranks, fits=False, room=Capacity(300 * MIB))
+        (only,) = advise(peak)
+        return only.kind, only.bytes // MIB, re.search(r"\d+ GPUs", only.text)[0]
+
+    assert advice(False, 8) == ("shard", 700, "8 GPUs")
+    assert advice(True, 8) == ("more_gpus", 600, "32 GPUs")
+    assert advice(False, 1) == ("more_gpus", 600, "4 GPUs")
+
+
+def test_where_it_does_not_fit_the_page_has_the_need_the_capacity_and_the_request():
+    room = Capacity(1000 * MIB)
+    failed = replace(peak_of(holding("parameters", 900), refused=(200 * MIB, 0)), room=room)
+    failed = replace(failed, fits=False)
+    assert (
+        headline(failed)
+        == "needs at least 1,100 MiB: does not fit in 1,000 MiB, by at least 100 MiB"
+    )
+    assert failed.needed is None
+    failed = replace(failed, with_room=peak_of(holding("parameters", 1500)))
+    assert headline(failed) == "needs 1,500 MiB: does not fit in 1,000 MiB, by 500 MiB"
+    page = render_page(failed, None, Mask())
+    assert "failed request, 200 MiB" in page
+    assert "capacity, 1,000 MiB" in page

@@ -153,7 +153,7 @@ def test_a_script_with_no_step_that_resets_the_counters_and_reads_back(peak):
     found = peak(source)
     assert found["categories"]["temporaries"] == 2 * 64 * MIB
     assert (found["tensors"][0]["shape"], found["sites"][0]["line"]) == ((4096, 4096), 3)
-    assert list(found["estimate_reasons"]) == ["read_back"]
+    assert not found["estimate"]
 
 
 def test_a_caught_error_does_not_fit_and_another_error_is_no_answer(peak):

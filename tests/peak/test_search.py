@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -63,3 +65,21 @@ EPOCH = Loop("train.py", 2, around=Loop("train.py", 1))
 )
 def test_it_waits_for_the_optimizer_and_for_validation(sources, options, expected):
     assert steps_followed(sources, **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"variation": "varied", "running": (LoopProgress(EPOCH, 40),)}, 21),
+        ({"variation": "varied", "running": (LoopProgress(EPOCH, 500),)}, 3),
+        ({"variation": "varied"}, 31),
+        ({"variation": "passes_agree"}, 3),
+        ({"running": (LoopProgress(Loop("train.py", 1), 2),)}, 7),
+        ({"awaits_largest": True}, 91),
+    ],
+)
+def test_it_waits_for_a_whole_pass_only_where_one_can_be_had(fields, expected):
+    course = PeakProgress(Limits(budget=2))
+    step = Stepped(StepKind("optimizer"), 1, (), False, True, False)
+    step = dataclasses.replace(step, **fields)
+    assert next(n for n in range(1, 200) if course.is_enough_with(step, n)) == expected

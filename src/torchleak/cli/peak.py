@@ -20,8 +20,9 @@ from torchleak.measuring.peak_rule import BUDGETS_OF_PATIENCE
 from torchleak.measuring.request import Request
 from torchleak.nullcuda.launch import GENERATIONS, generation_variables
 from torchleak.peak.largest import PLACEHOLDER, check_searchable, find_largest
-from torchleak.peak.measure import capacity_on, find_peak
+from torchleak.peak.measure import capacity_on, find_peak, with_need
 from torchleak.peak.model import Peak
+from torchleak.protocol.peak import BUDGETS_FOR_A_PASS
 from torchleak.report.peak import peak_lines
 from torchleak.report.peak_json import peak_json, snapshot_file
 from torchleak.support.errors import TorchleakError, UsageError
@@ -31,8 +32,8 @@ _PAGE, _SNAPSHOT = "torchleak-peak.html", "torchleak-peak.pickle"
 _BUDGET = 2.0
 _HELP = {
     "capacity": "what it must fit in (default: 16GiB on nullcuda, the GPU's own on cuda)",
-    "budget": f"follow it this long, and up to {BUDGETS_OF_PATIENCE} times as long for a "
-    "validation pass (default: %(default)g)",
+    "budget": f"follow it this long; up to {BUDGETS_OF_PATIENCE} times as long for a validation "
+    f"pass, and {BUDGETS_FOR_A_PASS} times for data that varies in size (default: %(default)g)",
     "steps": "but for no more steps than this",
     "min_steps": "and for at least this many",
     "timeout": "longest wait for set-up or one step (default: 120)",
@@ -82,9 +83,9 @@ def run(options: argparse.Namespace) -> int:
             search = find_largest(
                 request, room, measurer, *options.largest, snapshot=bool(snapshot)
             )
-        peak = (
-            search.peak if search else find_peak(request, room, measurer, snapshot=bool(snapshot))
-        )
+            peak = search.peak
+        else:
+            peak = with_need(find_peak(request, room, measurer, snapshot=bool(snapshot)), measurer)
     save_output(peak.output, request.target, peak.traceback if peak.is_error else "")
     if options.json:
         print_answer(peak_json(peak, search), request)
@@ -96,7 +97,9 @@ def run(options: argparse.Namespace) -> int:
         write_page(page, render_page(peak, search, mask_for(peak.request.target)))
     if snapshot:
         _write_snapshot(snapshot, peak)
-    return TorchleakError.exit_code if peak.is_error else int(peak.fits is False)
+    if peak.is_error or peak.is_undecided:
+        return TorchleakError.exit_code
+    return int(peak.fits is False)
 
 
 def _read_request(options: argparse.Namespace) -> Request:

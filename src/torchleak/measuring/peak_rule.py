@@ -1,19 +1,22 @@
-"""How long a program is followed: past the optimizer's state and, if one comes, a validation."""
+"""How long a program is followed: past the optimizer's state, its largest batch, a validation."""
 
 import time
 from collections import Counter
 
 from torchleak.measuring.runner import StopRule
 from torchleak.protocol.jobs import Reply
-from torchleak.protocol.messages import Message, OnDevice, Progress, StartedCuda
-from torchleak.protocol.peak import Profile, Stepped
+from torchleak.protocol.messages import Message, OnDevice, PlaysRank, Progress, StartedCuda
+from torchleak.protocol.peak import BUDGETS_FOR_A_PASS, Profile, Stepped
 from torchleak.trace.model import Limits
-from torchleak.trace.steps import SOURCES, TRAINING
+from torchleak.trace.steps import SOURCES, TRAINING, LoopProgress
 
 # The optimizer's state comes with the first step, and the second has it beside the activations.
 # The third has the allocator's cache as every later one will.
 LEAST_STEPS = 3
 BUDGETS_OF_PATIENCE = 15
+# Steps that were alike so far may not stay so, so a program that ends this soon is left to.
+_BUDGETS_TO_THE_END = 4
+_MOST_STEPS_FOR_THE_LARGEST = 30
 _SILENT_SECONDS, _SECONDS_FOR_OTHER_PROCESSES = 2.0, 15.0
 # After a refusal: to raise, or to take one more step, and so to report.
 _SECONDS_TO_REPORT = 3.0
@@ -30,6 +33,9 @@ class PeakProgress:
         self._in_validation = False
         self.has_validated = False
         self.heard_at = 0.0
+        self.running: tuple[LoopProgress, ...] = ()
+        """At the latest step of the main source."""
+        self._awaited_since: int | None = None
 
     @property
     def source(self) -> str:
@@ -47,6 +53,8 @@ class PeakProgress:
         source, limits, self.heard_at = step.step_kind.source, self._limits, now
         self._began.setdefault(source, now)
         self._steps[source] += step.step > 0
+        if source == self.source:
+            self.running = step.running
         if source in TRAINING:
             self.has_validated |= self._in_validation
             self._in_validation = False
@@ -58,13 +66,35 @@ class PeakProgress:
             return True
         seconds = now - self._began[self.source]
         patience = BUDGETS_OF_PATIENCE * limits.budget - seconds
-        if self.steps >= limits.max_steps and self.source != "loop":
+        is_at_limit = self.steps >= limits.max_steps and self.source != "loop"
+        if is_at_limit and limits.max_steps != Limits.max_steps:  # the user's own
+            return True
+        if not self._is_short_run and self._lacks_data(step, seconds):
+            return False
+        if is_at_limit:
             return True
         return seconds >= limits.budget and (patience <= 0 or not self._expects(step, patience))
 
     @property
     def saw_validation(self) -> bool:
         return self.has_validated or self._in_validation
+
+    def _lacks_data(self, step: Stepped, seconds: float) -> bool:
+        """Whether a larger step may come, within a time that is worth waiting."""
+        budget = self._limits.budget
+        left = BUDGETS_FOR_A_PASS * budget - seconds
+        if step.awaits_largest:
+            if left <= 0 and self._awaited_since is None:
+                self._awaited_since = self.steps
+            return self.steps - (self._awaited_since or self.steps) < _MOST_STEPS_FOR_THE_LARGEST
+        ends = [each.seconds_left for each in self.running]
+        if step.variation in ("constant", "passes_agree"):
+            is_outermost = bool(ends) and self.running[0].loop is not None
+            to_the_end = ends[0] if is_outermost and step.variation == "constant" else None
+            return bool(to_the_end and seconds + to_the_end < _BUDGETS_TO_THE_END * budget)
+        if pass_left := next(filter(None, reversed(ends)), None):
+            return pass_left < left
+        return seconds < BUDGETS_OF_PATIENCE * budget
 
     def _expects(self, step: Stepped, patience: float) -> bool:
         """Whether something that may need more memory is still to come."""
@@ -131,8 +161,8 @@ class PeakRule(StopRule):
             if progress.is_enough_with(message, now):
                 self._done_at.setdefault(pid, now)
             waited = now - min(self._done_at.values(), default=now)
-            self.is_enough |= len(self._done_at) >= self._processes or self.job.is_stopping
-            self.is_enough |= waited > _SECONDS_FOR_OTHER_PROCESSES
+            has_all = len(self._done_at) >= self._processes or waited > _SECONDS_FOR_OTHER_PROCESSES
+            self.is_enough |= self.job.is_stopping or (has_all and not self._awaits_a_rank(now))
             # A server that runs out of requests takes no further step at which it could be asked.
             is_due = progress.steps >= LEAST_STEPS and self.job.request.target.kind == "command"
             asked = self._asked if self.is_enough else self._asked_early if is_due else {pid}
@@ -157,6 +187,22 @@ class PeakRule(StopRule):
     def awaits_report(self) -> bool:
         is_in_time = time.monotonic() - self._refused_at <= _SECONDS_TO_REPORT
         return is_in_time and not self.has_reported_since_refusal
+
+    @property
+    def unfinished_ranks(self) -> set[int]:
+        """Simulated ranks that have not taken their steps. Each runs alone, at its own pace."""
+        ranks = {each.rank for each in self.job.all(PlaysRank)}
+        return ranks - {self.job.ranks.get(pid) for pid in self._done_at}
+
+    def _awaits_a_rank(self, now: float) -> bool:
+        if self.job.request.device != "nullcuda":
+            return False
+        done = {self.job.ranks.get(pid) for pid in self._done_at}
+        waiting = {pid for pid, rank in self.job.ranks.items() if rank not in done}
+        alive = waiting and waiting & self.job.tree.pids()
+        heard = (self.progress[pid].heard_at for pid in alive if pid in self.progress)
+        silence = now - max([*heard, min(self._done_at.values())])
+        return bool(alive) and silence < self.job.request.step_timeout
 
     def _records_wrong_device(self, message: Message) -> bool:
         if isinstance(message, OnDevice):

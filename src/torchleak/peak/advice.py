@@ -1,5 +1,6 @@
 """Pure: what would lower the peak. Each piece is given only where its bytes are worth having."""
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,7 +9,6 @@ from torchleak.peak.model import Peak, add_up, categories
 from torchleak.protocol.peak import BlockGroup, Moment, PinnedSegment, Profile
 from torchleak.support.units import MIB, format_bytes
 
-EXPANDABLE = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
 _WORTHWHILE_SHARE, _WORTHWHILE_BYTES = 0.1, MIB
 # The allocator's smallest segments strand up to 20 MiB in any program.
 _LEAST_STRANDED = 32 * MIB
@@ -27,9 +27,23 @@ def advise(peak: Peak) -> list[Advice]:
     profile, moment = peak.profile, peak.shown
     if profile is None or moment is None or peak.is_error:
         return []
+    on_allocator = list(_on_allocator(profile))
+    if peak.with_room and peak.with_room.profile:  # it is that peak which has to come down
+        profile, moment = peak.with_room.profile, peak.with_room.profile.peak
+        if moment.allocated > (peak.room.usable or 0):
+            on_allocator = []
     least = max(_WORTHWHILE_BYTES, _WORTHWHILE_SHARE * moment.allocated)
-    found = [each for each in _on_tensors(profile, moment, peak) if each.bytes >= least]
-    return sorted([*found, *_on_allocator(profile)], key=lambda each: -each.bytes)
+    offered = (*_on_tensors(profile, moment, peak), *_on_sharding(profile, moment, peak))
+    found = [each for each in offered if each.bytes >= least]
+    return sorted([*found, *on_allocator], key=lambda each: -each.bytes)
+
+
+def expandable_setting(profile: Profile) -> str:
+    """With the settings that the program already has."""
+    variable, _, value = profile.practices.allocator_settings.partition("=")
+    parts = map(str.strip, value.split(","))
+    kept = [part for part in parts if part and not part.startswith("expandable_segments")]
+    return f"{variable}={','.join([*kept, 'expandable_segments:True'])}"
 
 
 def pinned_segments(profile: Profile) -> list[PinnedSegment]:
@@ -59,7 +73,12 @@ def _on_tensors(profile: Profile, moment: Moment, peak: Peak) -> Iterator[Advice
         "tensors for a backward pass that never comes.",
     )
     keep = ", and accumulate gradients to keep its effect" if total(is_used) else ""
-    yield Advice("smaller_batch", total(lambda h: h.is_per_batch) // 2, f"Halve the batch{keep}.")
+    half = total(lambda h: h.is_per_batch) // 2
+    if _batch(profile, moment) == 1:
+        text = "The batch is 1 already, so halve the input's length or size, or work in chunks."
+        yield Advice("smaller_input", half, text)
+    else:
+        yield Advice("smaller_batch", half, f"Halve the batch{keep}.")
     if not practices.checkpoints:
         yield Advice(
             "checkpointing",
@@ -99,10 +118,39 @@ def _on_tensors(profile: Profile, moment: Moment, peak: Peak) -> Iterator[Advice
         )
 
 
+def _batch(profile: Profile, moment: Moment) -> int | None:
+    """Without a model to ask, the first dimension of the largest tensor."""
+    shapes = (h.shape for h in moment.holdings if h.is_per_batch and h.shape)
+    return profile.practices.batch or next((shape[0] for shape in shapes), None)
+
+
+def _on_sharding(profile: Profile, moment: Moment, peak: Peak) -> Iterator[Advice]:
+    if not peak.request.device.endswith("cuda"):
+        return
+    sizes = categories(moment)
+    state = sum(sizes[name] for name in ("parameters", "gradients", "optimizer"))
+    ranks = max(peak.gpus or 1, len(peak.processes)) if profile.process.rank is not None else 1
+    lacking = peak.shortfall or 0
+    if ranks > 1 and not profile.practices.shards:
+        text = (
+            f"Shard the model over the {ranks:,} GPUs with FSDP's fully_shard: each rank now has a "
+            "whole copy of the parameters and their gradients."
+        )
+        yield Advice("shard", state - state // ranks, text)
+        return
+    # What FSDP has gathered is as large on any number of GPUs.
+    state -= sum(h.bytes for h in moment.holdings if h.name and h.category != "other")
+    if 0 < lacking < state:
+        factor = 2 ** math.ceil(math.log2(state / (state - lacking)))
+        how = "" if profile.practices.shards else " with FSDP's fully_shard"
+        text = f"Shard the model over {ranks * factor:,} GPUs{how}; --gpus tries that here."
+        yield Advice("more_gpus", state - state // factor, text)
+
+
 def _on_allocator(profile: Profile) -> Iterator[Advice]:
     if profile.practices.expandable_segments:
         return
-    setting = f"Set {EXPANDABLE}"
+    setting = f"Set {expandable_setting(profile)}"
     if refusal := profile.refusal:
         stranded = refusal.reserved - refusal.moment.allocated
         if refusal.free < refusal.requested <= refusal.free + stranded:

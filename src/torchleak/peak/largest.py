@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
-from torchleak.peak.measure import find_peak, likely_device
+from torchleak.peak.measure import find_peak, likely_device, with_need
 from torchleak.peak.model import Capacity, Peak
 from torchleak.support.errors import UsageError
 from torchleak.support.progress import log
@@ -58,7 +58,7 @@ def find_largest(
         if number is None:
             number = bracket(low, high, needs)[0]
             if number < low:
-                return LargestSearch(low, high, None, tries, tries[low])
+                return LargestSearch(low, high, None, tries, with_need(tries[low], measurer))
             if number in followed:
                 return LargestSearch(low, high, number, tries, tries[number])
             is_short_run = False  # from now on: if it fails in full, short runs miss the peak
@@ -68,10 +68,10 @@ def find_largest(
             return LargestSearch(low, high, None, tries, dataclasses.replace(peak, failure=failure))
         room = peak.room
         _check_limited(peak.request.device, room)
-        if not (is_short_run and peak.was_stopped and peak.step_source == "optimizer"):
+        if not (is_short_run and peak.was_stopped and peak.step_source != "scenario"):
             followed.add(number)
-        outcome = f"fits, with a peak of {format_bytes(_need(peak) or 0)}"
-        log.info(f"{number}: {outcome if peak.fits else 'does not fit'}")
+        outcome = f"{'fits' if peak.fits else 'may fit'}, with {format_bytes(_need(peak) or 0)}"
+        log.info(f"{number}: {'does not fit' if peak.fits is False else outcome}")
 
 
 def bracket(low: int, high: int, needs: Mapping[int, int | None]) -> tuple[int, int]:
@@ -107,7 +107,7 @@ def next_number(low: int, high: int, needs: Mapping[int, int | None], room: int)
 
 
 def _need(peak: Peak) -> int | None:
-    return peak.profile.peak.allocated if peak.fits and peak.profile else None
+    return peak.least_needed if peak.fits is not False and peak.profile else None
 
 
 class _ForkedTries:

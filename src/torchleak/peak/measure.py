@@ -1,15 +1,18 @@
 """Runs a program once, and finds its peak."""
 
 import dataclasses
+import re
+from collections.abc import Iterator
 
 from torchleak import nullcuda
 from torchleak.environments.gpu_driver import may_have_cuda
-from torchleak.measuring.devices import device_used, notes_on_device
+from torchleak.measuring.devices import device_used, gpus_simulated, notes_on_device
 from torchleak.measuring.failures import uncaught, why_it_failed
 from torchleak.measuring.measurer import Measurer
-from torchleak.measuring.peak_rule import PeakRule
+from torchleak.measuring.peak_rule import LEAST_STEPS, PeakRule
 from torchleak.measuring.request import Request
 from torchleak.measuring.runner import Runner
+from torchleak.peak.certainty import fills_up, gaps_in_data
 from torchleak.peak.model import Capacity, Peak
 from torchleak.protocol.messages import Environment
 from torchleak.protocol.peak import FindPeak, Profile
@@ -22,6 +25,9 @@ from torchleak.support.units import MIB, format_bytes
 _CONTEXT_SHARE, _LARGEST_CONTEXT = 32, 512 * MIB
 # Building a large model is set-up, and recording slows it.
 _LEAST_TIMEOUT = 120.0
+# On cpu, less than this beside the tensors is malloc's slack and torch's own late imports.
+_LEAST_BESIDE_TENSORS = 128 * MIB
+_WANTS_GPUS = re.compile(r"gpus|devices|device_count|world.size", re.IGNORECASE)
 
 
 def capacity_on(device: str, capacity: int | None, context: int | None) -> Capacity:
@@ -58,6 +64,7 @@ def find_peak(
     is_short_run: bool = False,
     preloads: tuple[str, ...] = (),
     device: str | None = None,
+    has_room_enough: bool = False,
 ) -> Peak:
     """`device` is the one that the program is expected to use.
 
@@ -74,7 +81,14 @@ def find_peak(
         rule = PeakRule(device, is_short_run=is_short_run)
         job = Runner(request, rule, repeats=request.target.step.source == "run")
         limit = room.usable if device == "cuda" else None
-        measurer.run(FindPeak(device, limit, snapshot), job, preloads=preloads)
+        task = FindPeak(
+            device,
+            limit,
+            snapshot,
+            budget=None if is_short_run else request.limits.budget,
+            has_room_enough=has_room_enough,
+        )
+        measurer.run(task, job, preloads=preloads)
         tried.add(device)
         if (
             job.rule.steps_before_refusal
@@ -92,13 +106,34 @@ def find_peak(
         device = used
 
 
+def with_need(peak: Peak, measurer: Measurer, preloads: tuple[str, ...] = ()) -> Peak:
+    """Runs a program that nullcuda had no room for once more, to see what it needs."""
+    refusal = peak.profile and peak.profile.refusal
+    if not (peak.profile and refusal and peak.request.device == "nullcuda"):
+        return peak
+    log.info("The program does not fit, so it is started again with room enough")
+    limits = peak.request.limits
+    # What has grown until it failed must get as far again.
+    steps = max(limits.min_steps, peak.profile.steps + LEAST_STEPS)
+    request = dataclasses.replace(peak.request, limits=dataclasses.replace(limits, min_steps=steps))
+    roomy = find_peak(request, peak.room, measurer, preloads=preloads, has_room_enough=True)
+    if roomy.profile is None or roomy.profile.refusal:
+        return peak
+    if roomy.profile.peak.allocated < refusal.moment.allocated + refusal.requested:
+        gap = "with room enough it did not come to the request that had failed"
+        roomy = dataclasses.replace(roomy, unsure=(*roomy.unsure, gap))
+    return dataclasses.replace(peak, with_room=roomy)
+
+
 def _read(job: Runner[PeakRule], room: Capacity, release: str | None, refusal: str) -> Peak:
     """`refusal` is what ended the program after it had taken the steps that a peak needs."""
     request, raised = dataclasses.replace(job.request, device=job.rule.device), uncaught(job)
     if request.device in ("cpu", "mps"):
         room = Capacity(room.capacity)
     profiles = {
-        pid: each for pid, each in job.rule.profiles.items() if each.peak.allocated or each.refusal
+        pid: _with_all_of_the_host(each) if request.device == "cpu" else each
+        for pid, each in job.rule.profiles.items()
+        if each.peak.allocated or each.refusal or each.pinned_bytes
     }
     pid = max(profiles, key=lambda pid: _need(profiles[pid]), default=0)
     profile, progress = profiles.get(pid), job.rule.progress.get(pid)
@@ -106,30 +141,18 @@ def _read(job: Runner[PeakRule], room: Capacity, release: str | None, refusal: s
     is_cut_short = job.killed_for not in (None, "drive") and not has_its_figure
     has_failed = raised or is_cut_short or (job.status and not job.is_stopping)
     failure = why_it_failed(job) if has_failed else None
-    if profile is None and failure is None:
-        failure = _why_nothing_was_seen(job)
-    resource = raised.exhaustion.resource if raised and raised.exhaustion else None
-    resource = "host" if job.killed_for == "memory" else resource
-    fits: bool | None = None
-    if resource == ("host" if request.device == "cpu" else "device"):
-        fits = False
-    elif profile and profile.refusal and request.device == "nullcuda":
-        fits = False  # although the program caught it. On a GPU that may be cuDNN's own search.
-    elif profile and not failure and request.device.endswith("cuda"):
-        # Of several GPUs, one is limited only once it is in use.
-        fits = not room.usable or profile.peak.allocated <= room.usable
-    elif profile and not failure and room.usable:
-        fits = (profile.reserved or profile.peak.allocated) <= room.usable
+    if profile is None:
+        failure = _why_nothing_was_seen(job, failure)
     environment = job.last(Environment)
     was_stopped = job.is_stopping and not job.has_script_ended and not raised
     notes = [f"The program was ended early: {refusal}."] if refusal and not failure else []
-    return Peak(
+    peak = Peak(
         request,
         room,
         release or (environment.torch if environment else None),
         profile,
         tuple(profiles.values()),
-        fits,
+        None,
         failure,
         raised.traceback if raised else "",
         progress.source if progress else None,
@@ -137,15 +160,92 @@ def _read(job: Runner[PeakRule], room: Capacity, release: str | None, refusal: s
         was_stopped,
         job.output,
         (*notes_on_device(job), *notes),
+        gpus_simulated(job),
+        _host_peak(job, profiles),
     )
+    unsure = () if failure else tuple(dict.fromkeys(_reasons_to_be_unsure(job, peak, profiles)))
+    fits = _fits(job, peak)
+    return dataclasses.replace(peak, fits=None if fits and unsure else fits, unsure=unsure)
+
+
+def _fits(job: Runner[PeakRule], peak: Peak) -> bool | None:
+    """As far as the run went."""
+    device, profile, usable, raised = job.rule.device, peak.profile, peak.room.usable, uncaught(job)
+    resource = raised.exhaustion.resource if raised and raised.exhaustion else None
+    if job.killed_for == "memory":
+        # A cap of the user's that is below the capacity says nothing about that.
+        is_capped = job.request.cap is not None and job.request.cap < (usable or 0)
+        resource = None if is_capped else "host"
+    # mps shares the host's memory, and refuses only far beyond the point at which a run is ended.
+    if resource in {"cpu": ("host",), "mps": ("host", "device")}.get(device, ("device",)):
+        return False
+    if profile and profile.refusal and device == "nullcuda":
+        return False  # although the program caught it. On a GPU that may be cuDNN's own search.
+    if profile is None or peak.failure or not (usable or device == "cuda"):
+        return None
+    if device.endswith("cuda"):  # of several GPUs, one is limited only once it is in use
+        return not usable or profile.peak.allocated <= usable
+    return (peak.least_needed or 0) <= (usable or 0)
+
+
+def _reasons_to_be_unsure(
+    job: Runner[PeakRule], peak: Peak, profiles: dict[int, Profile]
+) -> Iterator[str]:
+    for pid, profile in profiles.items():
+        running = job.rule.progress[pid].running if pid in job.rule.progress else ()
+        yield from gaps_in_data(profile, running, was_stopped=peak.was_stopped)
+        room = peak.room.usable or profile.device_size
+        if room is None:
+            continue
+        spare = room - profile.peak.allocated
+        if peak.was_stopped and peak.step_source not in ("run", "scenario"):
+            yield from fills_up(profile, running, spare)
+        if 0 <= spare < profile.convolution_workspace[0]:
+            yield (
+                f"{format_bytes(spare)} is left, and cuDNN may need "
+                f"{format_bytes(profile.convolution_workspace[0])} for a convolution; only "
+                "--device cuda can tell"
+            )
+    ranks = {each.process.rank for each in profiles.values()}
+    for rank in sorted(job.rule.unfinished_ranks - ranks) if peak.was_stopped else ():
+        yield f"rank {rank} was still setting up when the others were done; raise --timeout"
+
+
+def _with_all_of_the_host(profile: Profile) -> Profile:
+    """Arrays, Python's objects and workers count in the peak on cpu."""
+    risen = profile.host_peak - profile.host_at_import
+    if risen - profile.peak.allocated < _LEAST_BESIDE_TENSORS:
+        return profile
+    return dataclasses.replace(profile, peak=dataclasses.replace(profile.peak, allocated=risen))
+
+
+def _host_peak(job: Runner[PeakRule], profiles: dict[int, Profile]) -> int | None:
+    """Pages that were allocated and never touched here count too: a real run would fill them."""
+
+    def of(profile: Profile) -> int:
+        allocated = profile.peak.allocated if job.rule.device == "cpu" else profile.pinned_bytes
+        return max(profile.host_peak, profile.host_at_import + (allocated or 0))
+
+    if job.rule.device != "cpu":
+        return max(map(of, profiles.values()), default=None)
+    # A process that took no steps is a worker, which its parent has counted.
+    stepping = [each for pid, each in profiles.items() if pid in job.rule.progress]
+    return sum(map(of, stepping)) or max(map(of, profiles.values()), default=None)
 
 
 def _need(profile: Profile) -> tuple[bool, int]:
     return profile.refusal is not None, profile.peak.allocated
 
 
-def _why_nothing_was_seen(job: Runner[PeakRule]) -> str:
+def _why_nothing_was_seen(job: Runner[PeakRule], failure: str | None) -> str:
+    device, said = job.rule.device, job.output.text().strip().rpartition("\n")[2][:300]
     if job.killed_for or not job.last(Environment):
-        return why_it_failed(job)
-    way_out = "" if job.rule.device == "cpu" else "; move the model there, or pass --device cpu"
-    return f"the program put no tensor on {job.rule.device}{way_out}"
+        return failure or why_it_failed(job)
+    is_about_gpus = _WANTS_GPUS.search(f"{failure or job.request.target.source} {said}")
+    more_gpus = "; if it needs more GPUs, pass --gpus N" if is_about_gpus else ""
+    more_gpus = more_gpus if device == "nullcuda" and "--gpus" not in (failure or "") else ""
+    if failure:
+        return failure + more_gpus
+    words = f', and ended after saying "{said}"' if said else ""
+    way_out = "" if device == "cpu" else "; move the model there, or pass --device cpu"
+    return f"the program put no tensor on {device}{words}{more_gpus or way_out}"

@@ -33,7 +33,8 @@ class Peak:
     """Of the process that ran out of memory, or else of the fullest."""
     processes: tuple[Profile, ...] = ()
     fits: bool | None = None
-    """None without a capacity, unless it ran out of memory all the same; and after an error."""
+    """None without a capacity, unless it ran out of memory all the same; after an error; and
+    where there is a reason to be `unsure`."""
     failure: str | None = None
     """What ended the program, if it did not end well."""
     traceback: str = ""
@@ -43,6 +44,52 @@ class Peak:
     was_stopped: bool = False
     output: Output = field(default_factory=Output)
     device_notes: tuple[str, ...] = ()
+    gpus: int | None = None
+    """How many were simulated."""
+    host_peak: int | None = None
+    """On cpu, of all the job's processes. Otherwise of the fullest, with its workers."""
+    unsure: tuple[str, ...] = ()
+    """Why the program may need more than was seen."""
+    with_room: "Peak | None" = None
+    """Where it did not fit in nullcuda, a second run that was refused nothing."""
+
+    @property
+    def is_undecided(self) -> bool:
+        has_limit = self.room.capacity is not None or self.request.device == "cuda"
+        return self.fits is None and has_limit and bool(self.unsure)
+
+    @property
+    def least_needed(self) -> int | None:
+        """What the program has been seen to ask for at one time."""
+        if self.profile is None:
+            return self.host_peak
+        figures = [self.profile.peak.allocated]
+        if self.request.device == "cpu":
+            figures.append(self.host_peak or 0)
+        if self.request.device == "mps":
+            figures.append(self.profile.reserved or 0)
+        if refusal := self.profile.refusal:
+            figures.append(refusal.moment.allocated + refusal.requested)
+        return max([*figures, (self.with_room and self.with_room.least_needed) or 0])
+
+    @property
+    def needed(self) -> int | None:
+        """The peak that it reaches with room enough, if a run has shown that."""
+        if self.with_room:
+            return self.with_room.needed
+        is_whole = self.profile and not (self.failure or self.profile.refusal or self.unsure)
+        return self.least_needed if is_whole else None
+
+    @property
+    def shortfall(self) -> int | None:
+        """Where the tensors alone would fit, it is what the failed request lacked."""
+        if self.fits is not False:
+            return None
+        usable = self.room.usable or (self.profile and self.profile.device_size)
+        lacking = (self.least_needed or 0) - usable if usable else 0
+        if lacking <= 0 and self.profile and self.profile.refusal:
+            lacking = self.profile.refusal.requested - self.profile.refusal.free
+        return lacking if lacking > 0 else None
 
     @property
     def is_error(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from torchleak.protocol.findings import Frame
 from torchleak.protocol.jobs import Task
@@ -14,8 +14,22 @@ CATEGORIES = ("parameters", "gradients", "optimizer", "activations", "temporarie
 Phase = Literal["setup", "forward", "backward", "optimizer", "evaluation", "step"]
 """`step` is any part of a step that is none of the others."""
 Doubt = Literal[
-    "read_back", "cudnn", "unimplemented", "tensors_only", "sampled", "resident", "events_lost"
+    "read_back",
+    "value_shapes",
+    "cudnn",
+    "unimplemented",
+    "tensors_only",
+    "sampled",
+    "resident",
+    "events_lost",
 ]
+GuessKind = Literal["largest", "unbounded", "size", "branch"]
+"""A shape that took its largest size, or has none; or what a made-up value was used as."""
+Variation = Literal["constant", "passes_agree", "one_pass", "varied"]
+"""Of the steps' sizes. The middle two vary, but have been through whole passes of their loop."""
+VARIATIONS: tuple[Variation, ...] = get_args(Variation)
+BUDGETS_FOR_A_PASS = 30
+"""How long a whole pass through data of varying size may take."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +42,10 @@ class FindPeak(Task):
     """The figure that a history stores. No hooks are installed, so it has no parts."""
     step_kind: StepKind | None = None
     """With `only_total`, the steps that count. None means the whole run."""
+    budget: float | None = None
+    """The user's, in seconds. With it, the data is looked through for its largest batch."""
+    has_room_enough: bool = False
+    """nullcuda grants whatever is asked for, beyond the capacity that it reports."""
     observer = "peak.observer:PeakObserver"
     at_import = "peak.observer:start"
 
@@ -49,6 +67,9 @@ class Stepped(Question):
     is_evaluating: bool
     has_optimizer: bool
     mentions_validation: bool
+    awaits_largest: bool = False
+    """A loader's largest batch is yet to be found, or to go through the model."""
+    variation: Variation = "constant"
 
 
 @dataclass(frozen=True)
@@ -71,6 +92,10 @@ class BlockGroup:
     """Kept for a backward pass that never came."""
     is_spare_output: bool = False
     """A model's output that only a variable keeps."""
+    operator: str | None = None
+    """The node of the backward pass that made them. `site` is then its forward line."""
+    name: str | None = None
+    """For what torch or a library keeps for itself, such as a workspace."""
 
     @property
     def bytes(self) -> int:
@@ -85,6 +110,36 @@ class Moment:
     phase: Phase | None
     site: Frame | None
     holdings: tuple[BlockGroup, ...]
+    operator: str | None = None
+    forward_site: Frame | None = None
+    batch: int | None = None
+    """The number of the batch that was brought forward for it."""
+
+
+@dataclass(frozen=True)
+class Guess:
+    """A line at which nullcuda had no value to go by."""
+
+    kind: GuessKind
+    site: Frame | None
+
+
+@dataclass(frozen=True)
+class LoaderScan:
+    """A look through one DataLoader's batches, without the model."""
+
+    seen: int
+    length: int | None
+    is_whole: bool
+    varies: bool
+    whole_seconds: float | None
+    """What a whole look takes, at its pace."""
+    largest: int | None
+    """The number of the batch that was brought forward."""
+    has_run: bool = False
+    """That batch has been through the model."""
+    is_a_share: bool = False
+    """The program's own loader has only its rank's batches."""
 
 
 @dataclass(frozen=True)
@@ -120,6 +175,10 @@ class MemoryPractices:
     checkpoints: bool = False
     foreach: bool = False
     expandable_segments: bool = False
+    allocator_settings: str = "PYTORCH_CUDA_ALLOC_CONF="
+    """The variable that is in force, with its value."""
+    batch: int | None = None
+    shards: bool = False
 
 
 @dataclass(frozen=True)
@@ -147,3 +206,16 @@ class Profile(Message):
     snapshot: dict[str, Any] | None
     resident: int = 0
     """The peak of the whole process, imports included."""
+    gpu: int = 0
+    """The fullest of those that the process used. The figures are for that one."""
+    host_peak: int = 0
+    """With its workers, and without mapped files."""
+    host_at_import: int = 0
+    pinned_bytes: int | None = None
+    convolution_workspace: tuple[int, int] = (0, 0)
+    """The least and the most that cuDNN would take on top of the peak."""
+    guesses: tuple[Guess, ...] = ()
+    scans: tuple[LoaderScan, ...] = ()
+    variation: Variation = "constant"
+    rise_per_step: int = 0
+    """What each of the last steps has added at least."""

@@ -10,7 +10,7 @@ from torchleak.releases.table import release_date
 from torchleak.report import wording
 from torchleak.report.costs import format_seconds
 from torchleak.report.finding import run_name
-from torchleak.report.peak import _DOUBTS as DOUBTS
+from torchleak.report.peak_doubts import DOUBTS
 from torchleak.report.wording import stretch
 from torchleak.support.units import format_bytes
 

@@ -26,6 +26,7 @@ FORMATS: dict[Unit, Callable[[float], str]] = {
 COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#56b4e9", "#e69f00", "#888888")
 _LEFT, _RIGHT, _BELOW, _PLOT_HEIGHT, _LEGEND_ROW, _LETTER = 92, 24, 64, 200, 20, 7
 _MOST_LEVEL_LABELS, _MOST_MARKERS = 16, 64
+_ROOM_FOR_A_LABEL = 1.1
 # A flat line at zero must not be magnified into noise.
 _LEAST_TOP = {"bytes": 1024, "count": 1, "seconds": 1e-6}
 
@@ -52,7 +53,12 @@ class Chart:
     x_label: str = "step"
     logarithmic: bool = False
     stacked: bool = False
-    """Each line is the top of an area, and is drawn over the higher ones before it."""
+    """Each line is the top of an area, and is drawn over the higher ones before it.
+
+    One that is no case is drawn as an outline alone.
+    """
+    limit: tuple[str, float] | None = None
+    """A level that is ruled across the chart, with its name."""
     least_top: float = 0
     width: int = 960
 
@@ -77,7 +83,7 @@ def to_svg(chart: Chart) -> Markup:
         chart.width,
         (drawing := _Drawing(chart)).bottom + _BELOW,
         printable(chart.caption),
-        Markup("\n").join([*drawing.axes(), *drawing.lines()]),
+        Markup("\n").join([*drawing.axes(), *drawing.lines(), *drawing.limit()]),
     )
 
 
@@ -91,6 +97,7 @@ class _Drawing:
         xs = [x for line in chart.lines for x, _ in line.points]
         ys = [y for line in chart.lines for _, y in line.points if math.isfinite(y)]
         ys += [high for line in chart.lines for _, _, high in line.intervals]
+        ys += [chart.limit[1] * _ROOM_FOR_A_LABEL] if chart.limit else []
         margin = 0.5 if chart.x_names and not chart.stacked else 0
         self._first, self._last = min(xs) - margin, max(*xs, min(xs) + 1) + margin
         low, high = min([0, *ys]), max(chart.least_top, _LEAST_TOP[chart.unit], *ys)
@@ -126,7 +133,11 @@ class _Drawing:
                 yield _text(line.label, left + 30, y + 4, "start")
             if self._chart.stacked:
                 outline = [(self._first, 0), *line.points, (self._last, 0)]
-                yield _tag("polygon", points=self._joined(outline), fill=colour)
+                if line.is_case:
+                    yield _tag("polygon", points=self._joined(outline), fill=colour)
+                else:
+                    points = self._joined(line.points)
+                    yield _tag("polyline", points=points, fill="none", stroke_width=2, **pen)
                 continue
             for x, low, high in line.intervals:
                 bar = f"M{self._x(x)} {self._y(low)}V{self._y(high)}"
@@ -141,6 +152,14 @@ class _Drawing:
                 }
                 for x, y in run if line.label and len(run) <= _MOST_MARKERS else ():
                     yield _tag("circle", cx=self._x(x), cy=self._y(y), stroke=colour, **marker)
+
+    def limit(self) -> Iterator[Markup]:
+        if self._chart.limit:
+            name, y = self._chart.limit[0], self._y(self._chart.limit[1])
+            yield _tag(
+                "path", d=f"M{_LEFT} {y}H{self._chart.width - _RIGHT}", stroke="currentColor"
+            )
+            yield _text(name, _LEFT + 6, y - 5, "start")
 
     def _joined(self, points: Sequence[tuple[float, float]]) -> str:
         return " ".join(f"{self._x(x)},{self._y(y)}" for x, y in points)

@@ -10,7 +10,8 @@ from torchleak.peak.largest import LargestSearch
 from torchleak.peak.model import Peak, add_up, categories, highest_in_step
 from torchleak.protocol.findings import Frame
 from torchleak.protocol.peak import BlockGroup, Moment, Profile
-from torchleak.report.peak import notes, reasons_to_doubt, search_facts
+from torchleak.report.peak import notes, search_facts
+from torchleak.report.peak_doubts import guesses_of, reasons_to_doubt
 from torchleak.support.masking import Mask
 from torchleak.targets.target import Target
 
@@ -20,6 +21,8 @@ _NOTHING = Moment(0, 0, None, None, ())
 
 def peak_json(peak: Peak, search: LargestSearch | None = None) -> dict[str, Any]:
     request, profile = peak.request, peak.profile
+    roomy, doubts = peak.with_room, reasons_to_doubt(peak)
+    whole = (roomy and roomy.profile) or profile
     fields = {
         "scenario": request.target.name,
         "variant": request.variant,
@@ -28,6 +31,14 @@ def peak_json(peak: Peak, search: LargestSearch | None = None) -> dict[str, Any]
         "peak_bytes": profile and profile.peak.allocated,
         "reserved_bytes": profile and profile.reserved,
         "fits": peak.fits,
+        "unsure": list(roomy.unsure if roomy else peak.unsure),
+        "needed_bytes": peak.needed,
+        "shortfall_bytes": peak.shortfall,
+        "gpus": peak.gpus,
+        "gpu": profile.gpu if profile and request.device.endswith("cuda") else None,
+        "host_peak_bytes": (roomy or peak).host_peak,
+        "pinned_bytes": whole and whole.pinned_bytes,
+        "convolution_workspace_bytes": whole and list(whole.convolution_workspace),
         "capacity_bytes": peak.room.capacity,
         "context_bytes": peak.room.context,
         "error": peak.failure if peak.is_error else None,
@@ -37,15 +48,24 @@ def peak_json(peak: Peak, search: LargestSearch | None = None) -> dict[str, Any]
         "highest_in_step": highest_in_step(profile) if profile else {},
         "phases": profile.phases if profile else {},
         "out_of_memory": profile and _refusal(profile, request.target),
+        "with_room": roomy and roomy.profile and _moment(roomy.profile.peak, request.target),
+        "data": [
+            {
+                "batches_seen": scan.seen,
+                "batches": scan.length,
+                "sizes_vary": scan.varies,
+                "largest_batch": scan.largest if scan.varies else None,
+            }
+            for scan in (profile.scans if profile else ())
+        ],
+        "made_up": [{"kind": guess.kind, **_place(guess.site)} for guess in guesses_of(peak)],
         "pinned_segments": [
             {"bytes": s.size, "stranded_bytes": s.size - s.allocated, "pinned_by": _tensor(s.pin)}
             for s in (pinned_segments(profile) if profile else ())
         ],
         "advice": list(map(dataclasses.asdict, advise(peak))),
-        "estimate": bool(profile and profile.doubts),
-        "estimate_reasons": dict(
-            zip(profile.doubts if profile else (), reasons_to_doubt(peak), strict=True)
-        ),
+        "estimate": bool(doubts),
+        "estimate_reasons": doubts,
         "processes": [
             {**dataclasses.asdict(each.process), "peak_bytes": each.peak.allocated}
             for each in peak.processes
@@ -92,6 +112,8 @@ def _moment(moment: Moment, target: Target) -> dict[str, Any]:
         "step": moment.step or None,
         "phase": moment.phase,
         **_place(moment.site),
+        "operator": moment.operator,
+        "batch": moment.batch,
         "categories": categories(moment),
         "sites": [
             {**_place(site), "source": target.source_line(site.file, site.line), "bytes": size}
@@ -117,5 +139,7 @@ def _tensor(holding: BlockGroup) -> dict[str, Any]:
         "dtype": holding.dtype,
         "category": holding.category,
         "module": holding.module,
+        "operator": holding.operator,
+        "name": holding.name,
         **_place(holding.site),
     }

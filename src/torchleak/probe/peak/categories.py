@@ -7,8 +7,9 @@ from collections import Counter
 from dataclasses import replace
 from typing import Sequence
 
-from torchleak.probe.peak.ledger import ALIVE, Block
+from torchleak.probe.peak.ledger import ALIVE, Block, Ledger
 from torchleak.probe.peak.phases import PhaseHooks
+from torchleak.probe.peak.purposes import Purpose, workspace_of_size
 from torchleak.protocol.peak import CATEGORIES, BlockGroup, Moment, TimelinePoint
 
 _MOST_POINTS = 400
@@ -20,25 +21,33 @@ def step_around(step_ends: Sequence[int], time: int) -> tuple[int, int]:
 
 
 class BlockSorter:
-    def __init__(self, phases: PhaseHooks, step_ends: Sequence[int]) -> None:
-        self._phases, self._ledger, self._ends = phases, phases.ledger, step_ends
+    def __init__(self, phases: PhaseHooks, ledger: Ledger, step_ends: Sequence[int]) -> None:
+        self._phases, self._ledger, self._ends = phases, ledger, step_ends
+        self._backward_starts = ledger.marks["backward_start"]
+        self._backward_ends = [*ledger.marks["backward_end"], ALIVE]  # the last may be running
         denial = self._ledger.denial
         self._ran_out_at = denial.block.born if denial else None
         labels = (block.label for block in self._ledger.blocks if block.role == "parameters")
         self._parameter_shapes = {tuple(sorted(label.shape)) for label in labels if label}
 
     def moment(self, event: Block | None, allocated: int) -> Moment:
+        """Without the number of its step."""
         if event is None:
             return Moment(allocated, 0, None, None, ())
         alive = (block for block in self._ledger.blocks if block.born <= event.born < block.died)
         alike = Counter(map(self.holding, alive))
         holdings = [replace(holding, count=count) for holding, count in alike.items()]
         holdings.sort(key=lambda holding: -holding.size)
-        step = bisect_left(self._ends, event.born) + 1
-        return Moment(allocated, step, event.context.phase, event.site, tuple(holdings))
+        context = event.context
+        if context.operator is None:
+            return Moment(allocated, 0, context.phase, event.site, tuple(holdings))
+        return Moment(
+            allocated, 0, context.phase, context.site, tuple(holdings), context.operator, event.site
+        )
 
     def holding(self, block: Block) -> BlockGroup:
         category, label = self._category(block), block.label
+        purpose = self._purpose(block)
         sees_saved_tensors = not self._phases.graphs.has_saving_hooks
         return BlockGroup(
             category,
@@ -54,6 +63,8 @@ class BlockSorter:
             is_spare_output=sees_saved_tensors
             and block.role == "output"
             and category != "activations",
+            operator=block.context.operator,
+            name=purpose.name if purpose else None,
         )
 
     def timeline(self, event: Block | None) -> tuple[tuple[TimelinePoint, ...], tuple[int, ...]]:
@@ -92,7 +103,15 @@ class BlockSorter:
         shape = tuple(sorted(block.label.shape)) if block.label else None
         return is_passing and in_pass and shape not in self._parameter_shapes
 
+    def _purpose(self, block: Block) -> Purpose | None:
+        is_libraries = (
+            block.died == ALIVE and not block.label and self._ledger.device_type == "cuda"
+        )
+        return block.purpose or (workspace_of_size(block.size) if is_libraries else None)
+
     def _category(self, block: Block) -> str:
+        if purpose := self._purpose(block):
+            return purpose.category
         role, phase = block.role, block.context.phase
         if role in CATEGORIES:
             return role
@@ -107,14 +126,14 @@ class BlockSorter:
         return "temporaries" if ran_out and phase not in ("setup", "step") else "other"
 
     def _is_freed_by_backward(self, block: Block) -> bool:
-        starts, ends = self._phases.backward_starts, self._phases.backward_ends
+        starts, ends = self._backward_starts, self._backward_ends
         index = bisect_left(starts, block.died) - 1
         if index < 0 or block.died == ALIVE:
             return False
         return block.born <= starts[index] and block.died <= ends[index]
 
     def _never_used(self, block: Block) -> bool:
-        starts = self._phases.backward_starts
+        starts = self._backward_starts
         if bisect_left(starts, block.born) < bisect_left(starts, block.died):
             return False
         # Where the run ended first, a backward pass may have been about to come.

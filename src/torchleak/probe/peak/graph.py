@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Iterable, Iterator
 
 import torch
 
 from torchleak.probe.objects import tensors_in, walk_autograd
 from torchleak.probe.peak.ledger import Ledger
+from torchleak.protocol.findings import Frame
 
 _SEEN = "torchleak"
 
@@ -35,7 +36,7 @@ class SavedTensorFinder:
 
     def walk(self, tensors: Iterable[Any]) -> None:
         """Visits the nodes that no earlier walk did."""
-        if not (self._ledger.blocks or self._ledger.now()) or self._ledger.device_type == "none":
+        if not self._ledger.now() or self._ledger.device_type == "none":
             return
         saved: list[Any] = []
 
@@ -47,11 +48,18 @@ class SavedTensorFinder:
                 self.leaves[id(node.variable)] = node.variable
             else:
                 node.register_hook(self._node_ran)
+                if hasattr(node, "register_prehook"):  # from torch 1.13
+                    site = self._ledger.forward_sites.of(node) or self._ledger.context.forward_site
+                    node.register_prehook(partial(self._node_begins, type(node).__name__, site))
                 saved.extend(() if self.has_saving_hooks else _saved_by(node))
             return True
 
         walk_autograd(tensors, visit)
         self._ledger.label(saved, "activations")
+
+    def _node_begins(self, operator: str, site: Frame | None, given: tuple[Any, ...]) -> None:
+        context = self._ledger.context
+        self._ledger.enter(context._replace(operator=operator, forward_site=site))
 
     def _node_ran(self, made: tuple[Any, ...], given: tuple[Any, ...]) -> None:
         self._ledger.label(made)

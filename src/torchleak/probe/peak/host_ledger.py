@@ -25,7 +25,7 @@ from torchleak.probe.internals import (
 from torchleak.probe.objects import tensors_in
 from torchleak.probe.observers import Setting
 from torchleak.probe.origin import origin_of
-from torchleak.probe.peak.ledger import Context, Ledger, calls_from, site_of
+from torchleak.probe.peak.ledger import Context, Ledger, calls_from, site_in
 from torchleak.probe.program import compiler
 from torchleak.support.units import MIB
 
@@ -57,7 +57,7 @@ class CpuLedger(Ledger):
             elif address in self.live:  # two tensors over one NumPy array
                 return address
             self._storages[key] = address, weakref.ref(storage, functools.partial(self._gone, key))
-            site = site_of(calls_from(sys._getframe()), self.context.site)
+            site = site_in(self.context, calls_from(sys._getframe()))
             self._allocate(address, storage.nbytes(), site, self.context)
         return address
 
@@ -73,6 +73,7 @@ def _reporting_mode(ledger: Ledger) -> Any:
         result = operator(*args, **(kwargs or {}))
         caller = sys._getframe().f_back
         if caller is None or origin_of(caller.f_code.co_filename) != "probe":
+            ledger.forward_sites.note()
             ledger.label(tensors_in(result))
         return result
 

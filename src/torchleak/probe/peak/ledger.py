@@ -4,24 +4,32 @@ from __future__ import annotations
 
 import re
 import sys
+import threading
+from bisect import bisect_right
+from collections import Counter, defaultdict
 from functools import lru_cache
+from itertools import takewhile
 from types import FrameType
 from typing import Any, Iterable, Iterator, NamedTuple, Tuple
 
 import torch
 
-from torchleak.probe.internals import without_torch_overrides
+from torchleak.probe.internals import next_node_number, without_torch_overrides
 from torchleak.probe.observers import Setting
 from torchleak.probe.origin import origin_of
+from torchleak.probe.peak.purposes import Purpose
 from torchleak.protocol.findings import Frame
 from torchleak.protocol.peak import Doubt, Phase
 
 ALIVE = sys.maxsize
+BACKWARD_HOOK = "backward_with_phases"
+"""The name of the probe's function around a backward pass."""
 TORCH = tuple(map(int, re.findall(r"\d+", str(torch.__version__))[:2]))
 Call = Tuple[str, str, int]
 """A function, its file and a line."""
 # A block may have several roles: a weight is also saved for backward. The later in this list wins.
 _ROLES = (None, "output", "activations", "buffers", "optimizer", "gradients", "parameters")
+_NODES_REMEMBERED = 100_000
 
 
 class Context(NamedTuple):
@@ -31,6 +39,10 @@ class Context(NamedTuple):
     module: str | None = None
     site: Frame | None = None
     """For a thread with no line of the user's, such as a device's backward pass."""
+    operator: str | None = None
+    """The node of autograd's graph that is running."""
+    forward_site: Frame | None = None
+    """The line that made that node."""
 
 
 class TensorLabel(NamedTuple):
@@ -39,15 +51,17 @@ class TensorLabel(NamedTuple):
     dtype: Any
     role: str | None
     module: str | None
+    device: int
 
 
 class Block:
-    __slots__ = ("born", "context", "died", "label", "site", "size")
+    __slots__ = ("born", "context", "died", "label", "purpose", "site", "size")
 
     def __init__(self, size: int, born: int, site: Frame | None, context: Context) -> None:
         self.size, self.born, self.died = size, born, ALIVE
         self.site, self.context = site, context
         self.label: TensorLabel | None = None
+        self.purpose: Purpose | None = None
 
     @property
     def role(self) -> str | None:
@@ -62,10 +76,38 @@ class DeniedRequest(NamedTuple):
     free: int
 
 
+class ForwardSites:
+    """The line that made each node of autograd's graph. torch numbers the nodes in order."""
+
+    def __init__(self) -> None:
+        self._next_number = next_node_number.get()
+        self._thread = threading.get_ident()  # each has numbers of its own
+        self._ends: list[int] = []
+        self._sites: list[Frame | None] = []
+
+    def note(self) -> None:
+        """The nodes that were made since the last call belong to the line that is running."""
+        if self._next_number and threading.get_ident() == self._thread:
+            number = self._next_number()
+            if not self._ends or number > self._ends[-1]:
+                if len(self._ends) > 2 * _NODES_REMEMBERED:
+                    del self._ends[:_NODES_REMEMBERED], self._sites[:_NODES_REMEMBERED]
+                self._ends.append(number)
+                self._sites.append(site_of(calls_from(sys._getframe())))
+
+    def of(self, node: Any) -> Frame | None:
+        if not self._ends or threading.get_ident() != self._thread:
+            return None
+        # The nodes of Python's functions have no number before torch 2.2.
+        index = bisect_right(self._ends, getattr(node, "_sequence_nr", lambda: ALIVE)())
+        return self._sites[index] if index < len(self._sites) else None
+
+
 class Ledger:
     """Subclasses fill it. Where a device gives only totals, it has no blocks."""
 
     device_type = "cpu"
+    index = 0
 
     def __init__(self) -> None:
         self.blocks: list[Block] = []
@@ -80,11 +122,37 @@ class Ledger:
         """Part-used segments: the free bytes, the largest live block, and the size."""
         self.doubts: set[Doubt] = set()
         self.snapshot: dict[str, Any] | None = None
-        self.peak = self.other_devices = 0
+        self.peak = 0
         """`peak` is the device's own figure, which has the rounding that `highest` lacks."""
         self.reserved: int | None = None
         self.device_size: int | None = None
         self.has_expandable_segments = False
+        self.marks: dict[str, list[int]] = defaultdict(list)
+        """The times at which each kind of thing happened, such as the end of a step."""
+        self.forward_sites = ForwardSites()
+        self._made: Counter[Phase] = Counter()
+        self._largest = 0
+
+    def parts(self) -> list[Ledger]:
+        """One for each device in use. These have the blocks and the totals."""
+        return [self]
+
+    def fullest(self) -> Ledger:
+        return max(self.parts(), key=lambda part: (bool(part.denial), max(part.peak, part.highest)))
+
+    def mark(self, name: str) -> None:
+        self.marks[name].append(self.now())
+
+    def bytes_made(self) -> Counter[Phase]:
+        """All that was ever allocated in each phase."""
+        return sum((part._made for part in self.parts()), Counter())
+
+    def take_largest_block(self) -> int:
+        """The size of the largest since the last call."""
+        largest = max(part._largest for part in self.parts())
+        for part in self.parts():
+            part._largest = 0
+        return largest
 
     def now(self) -> int:
         return self.clock
@@ -108,15 +176,15 @@ class Ledger:
             for tensor, module in tensors:
                 try:
                     local = getattr(tensor, "_local_tensor", tensor)  # a DTensor's own shard
-                    if local.device.type == self.device_type:
-                        shape = tuple(map(int, local.shape))
+                    if (device := local.device).type == self.device_type:
+                        address, shape = self._address(local), tuple(map(int, local.shape))
                         labels.append(
-                            TensorLabel(self._address(local), shape, local.dtype, role, module)
+                            TensorLabel(address, shape, local.dtype, role, module, device.index)
                         )
                 except Exception:  # None, or a sparse, nested or fake tensor
                     continue
         if labels:
-            self._apply(labels)
+            self.apply(labels)
 
     def forget_all_but(self, spans: Iterable[tuple[int, int]]) -> None:
         spans = list(spans)
@@ -130,7 +198,7 @@ class Ledger:
         # Without a storage object, whose reference would keep autograd from reusing a buffer.
         return int(tensor.data_ptr() - tensor.storage_offset() * tensor.element_size())
 
-    def _apply(self, labels: list[TensorLabel]) -> None:
+    def apply(self, labels: list[TensorLabel]) -> None:
         for label in labels:
             block = self.live.get(label.address)
             if block and (not block.label or _ROLES.index(label.role) > _ROLES.index(block.role)):
@@ -142,6 +210,8 @@ class Ledger:
         block = self.live[address] = Block(size, self.clock, site, context)
         self.blocks.append(block)
         self.level += size
+        self._made[context.phase] += size
+        self._largest = max(self._largest, size)
         if self.level > self.highest:
             self.highest, self.top = self.level, block
         if self.level > self.phases.get(context.phase, 0):
@@ -173,6 +243,14 @@ def site_of(innermost_first: Iterable[Call], otherwise: Frame | None = None) -> 
         if origin == "library" and otherwise is None:
             otherwise = _frame(call, origin)
     return otherwise
+
+
+def site_in(context: Context, innermost_first: Iterable[Call]) -> Frame | None:
+    """In backward it is the forward line, unless a line of the user's runs inside the node."""
+    if context.forward_site is None:
+        return site_of(innermost_first, context.site)
+    inside = takewhile(lambda call: call[0] != BACKWARD_HOOK, innermost_first)
+    return site_of(inside, context.forward_site)
 
 
 @lru_cache(maxsize=None)

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import sys
 import threading
 import weakref
+from collections import Counter
 from typing import Any, Callable
 
 import torch
 
+from torchleak.probe.internals import without_torch_overrides
 from torchleak.probe.objects import live_tensors, tensors_in
 from torchleak.probe.peak.graph import SavedTensorFinder
-from torchleak.probe.peak.ledger import ALIVE, Context, Ledger, calls_from, site_of
+from torchleak.probe.peak.ledger import Context, Ledger, calls_from, site_of
 from torchleak.probe.program import compiler
 from torchleak.protocol.peak import Phase
 
@@ -27,10 +30,12 @@ class _ModuleDepth(threading.local):
 class PhaseHooks:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger, self.graphs = ledger, SavedTensorFinder(ledger)
-        self.backward_starts: list[int] = []
-        self.backward_ends: list[int] = []
+        self.backward_passes = 0
+        self.elements_fed: Counter[Phase] = Counter()
+        """All that models were ever given."""
+        self._batches: dict[tuple[Phase, int], int] = {}
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.uses_autocast = self.recomputes = False
+        self.uses_autocast = self.recomputes = self.has_shards = False
         self._names: dict[int, tuple[weakref.ref[Any], str]] = {}
         self._owners: dict[int, str] = {}
         self._thread = _ModuleDepth()
@@ -65,6 +70,11 @@ class PhaseHooks:
         for optimizer in self.optimizers:
             self._label_optimizer(optimizer)
 
+    def batch_in(self, phase: Phase) -> int | None:
+        """The least of the models' own: a head may be given a body's tokens as its batch."""
+        wanted = "evaluation" if phase == "evaluation" else "forward"
+        return min((n for (each, _), n in self._batches.items() if each == wanted), default=None)
+
     def _enter(self, phase: Phase, module: str | None = None) -> None:
         self.ledger.enter(Context(phase, module, site_of(calls_from(sys._getframe()))))
 
@@ -72,7 +82,7 @@ class PhaseHooks:
         def __call__(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             if compiler.is_tracing():
                 return original(module, *args, **kwargs)
-            outer, result = self._module_begins(module, args), None
+            outer, result = self._module_begins(module, args, kwargs), None
             try:
                 result = original(module, *args, **kwargs)
             finally:
@@ -81,7 +91,7 @@ class PhaseHooks:
 
         return __call__
 
-    def _module_begins(self, module: Any, inputs: tuple[Any, ...]) -> Context:
+    def _module_begins(self, module: Any, inputs: tuple[Any, ...], named: object) -> Context:
         """Gives the context to go back to."""
         ledger, outer = self.ledger, self.ledger.context
         self.uses_autocast |= torch.is_autocast_enabled()
@@ -90,16 +100,25 @@ class PhaseHooks:
         elif not self._thread.depth and self._label_model(module):
             trains = module.training and torch.is_grad_enabled()
             outer = Context("forward" if trains else "evaluation")
+            self._note_inputs(outer.phase, module, list(tensors_in((inputs, named), 4)))
         self._thread.depth += 1
         ledger.label(tensors_in(inputs))
         ledger.enter(outer._replace(module=self._name_of(module)))
         return outer
+
+    def _note_inputs(self, phase: Phase, model: object, inputs: list[Any]) -> None:
+        with contextlib.suppress(Exception), without_torch_overrides():  # a nested tensor's shape
+            self.elements_fed[phase] += sum(int(tensor.numel()) for tensor in inputs)
+            if inputs and inputs[0].dim() > 1:
+                key = phase, id(model)
+                self._batches[key] = max(self._batches.get(key, 0), int(inputs[0].shape[0]))
 
     def _module_ended(self, outer: Context, result: Any) -> None:
         ledger = self.ledger
         self._thread.depth -= 1
         is_outermost = not self._thread.depth and not self._in_backward
         outputs = list(tensors_in(result))
+        ledger.forward_sites.note()  # compiled code shows no single operator
         ledger.label(outputs, "output" if is_outermost else None)
         ledger.enter(outer)  # after the outermost, the loss is part of the same phase
         if is_outermost:
@@ -134,6 +153,7 @@ class PhaseHooks:
 
     def _label_parameters(self, parameters: list[Any]) -> None:
         owned = [(parameter, self._owners.get(id(parameter))) for parameter in parameters]
+        self.has_shards |= any(type(each).__name__ == "DTensor" for each in parameters)
         self.ledger.label_owned(owned, "parameters")
         self._label_gradients(parameters)
 
@@ -152,7 +172,7 @@ class PhaseHooks:
         self.ledger.label_owned(kept, "optimizer")
 
     def _around_backward(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        def backward(*args: Any, **kwargs: Any) -> Any:
+        def backward_with_phases(*args: Any, **kwargs: Any) -> Any:
             if compiler.is_tracing():
                 return original(*args, **kwargs)
             self.graphs.walk(tensors_in([args[:1], kwargs.get("tensors"), kwargs.get("outputs")]))
@@ -160,18 +180,18 @@ class PhaseHooks:
                 return original(*args, **kwargs)
             outer, self._in_backward = self.ledger.context, True
             self._enter("backward")
-            self.backward_starts.append(self.ledger.now())
-            self.backward_ends.append(ALIVE)
+            self.backward_passes += 1
+            self.ledger.mark("backward_start")
             try:
                 return original(*args, **kwargs)
             finally:
                 self._in_backward = False
-                self.backward_ends[-1] = self.ledger.now()
+                self.ledger.mark("backward_end")
                 self._label_gradients(list(self.graphs.leaves.values()))
                 after = Context("optimizer" if self._in_optimizer else "step")
                 self.ledger.enter(outer if self._thread.depth else after)
 
-        return backward
+        return backward_with_phases
 
     def _around_new_optimizer(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def __init__(optimizer: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -31,6 +31,7 @@ def label_results(ledger: Ledger) -> None:
         ) -> Any:
             result = function(*args, **(kwargs or {}))
             if not compiler.is_tracing():
+                ledger.forward_sites.note()
                 ledger.label(filter(_is_large, tensors_in(result, 1)))
             return result
 

@@ -202,7 +202,8 @@ class TrialAttachment(Attachment):
 
     def _open_observer_after(self, error: BaseException) -> None:
         """A full device has no room for the tensor with which it is tried."""
-        self._device = open_device(self.job.device, tried=is_out_of_memory(error))
+        is_tried = is_out_of_memory(error) or self.job.device == "nullcuda"  # which always works
+        self._device = open_device(self.job.device, tried=is_tried)
         self._observer = open_observer(
             Setting(self.job.task, self.channel, self.host or self._open_host(), self._device)
         )

@@ -1,0 +1,82 @@
+"""Pure: why a run that stayed within its capacity still cannot promise that the program fits."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+
+from torchleak.protocol.findings import Frame
+from torchleak.protocol.peak import BUDGETS_FOR_A_PASS, LoaderScan, Profile
+from torchleak.support.units import format_bytes
+from torchleak.trace.steps import LoopProgress
+
+# A loop of unknown length is taken to have this many steps left.
+_STEPS_OF_AN_ENDLESS_LOOP = 100_000
+_MARGIN, _RISE_THAT_MATTERS = 1.5, 0.02
+
+
+def place(site: Frame | None) -> str:
+    return f"{os.path.basename(site.file)}:{site.line}" if site else "no line of Python"
+
+
+def gaps_in_data(
+    profile: Profile, running: Sequence[LoopProgress], *, was_stopped: bool
+) -> Iterator[str]:
+    """Why the peak may be too low. Each says what was seen, and what would settle it."""
+    for guess in profile.guesses:
+        if guess.kind in ("size", "unbounded"):
+            way_out = "pass it `output_size`" if guess.kind == "unbounded" else "fix that size"
+            yield (
+                f"a size at {place(guess.site)} comes from values that nullcuda does not compute, "
+                f"and has no known bound; {way_out}, or use --device cuda"
+            )
+    for scan in profile.scans:
+        if scan.varies and not scan.is_whole and (was_stopped or scan.is_a_share):
+            yield _part_of_a_loader(scan)
+        elif scan.varies and not scan.has_run and (was_stopped or scan.is_a_share):
+            yield (
+                f"the largest batch, number {scan.largest:,}, had not been through the model when "
+                "the run ended; let it take more steps"
+            )
+    if was_stopped and profile.variation == "varied":
+        yield _part_of_a_loop(profile.steps, running)
+
+
+def fills_up(profile: Profile, running: Sequence[LoopProgress], spare: int) -> Iterator[str]:
+    """`spare` is the room that was left at the peak. With room enough, it may be below 0."""
+    share = running[0].share_done if running and running[0].loop else None
+    steps_left = profile.steps * (1 - share) / share if share else _STEPS_OF_AN_ENDLESS_LOOP
+    rise = profile.rise_per_step
+    if rise * steps_left > (spare if spare >= 0 else _RISE_THAT_MATTERS * profile.peak.allocated):
+        steps = profile.steps + spare // rise
+        full = f", which would fill it after about {steps:,} steps" if spare >= 0 else ""
+        yield (
+            f"each of the last steps kept {format_bytes(rise)} more{full}; `torchleak check` says "
+            "whether that goes on"
+        )
+
+
+def _part_of_a_loader(scan: LoaderScan) -> str:
+    seen = f"the batches vary in size, and {scan.seen:,} of"
+    if scan.length is None or scan.whole_seconds is None:
+        return (
+            f"{seen} an unknown number were looked through; cap their size and run on the largest, "
+            "or raise --budget if the data has an end"
+        )
+    budget = _budget_for(scan.whole_seconds)
+    return f"{seen} {scan.length:,} were looked through; --budget {budget} would reach them all"
+
+
+def _part_of_a_loop(steps: int, running: Sequence[LoopProgress]) -> str:
+    seen = f"the steps vary in size, and {steps:,} were seen"
+    known = [each for each in running if each.seconds_left and each.share_done]
+    if not known:
+        return f"{seen}, with no end in sight; run it on its largest input, or let its loop end"
+    share, left = known[-1].share_done or 0, known[-1].seconds_left or 0
+    return (
+        f"{seen}, {max(share, 0.001):.1%} of a pass; --budget {_budget_for(left / (1 - share))} "
+        "would follow it to the end"
+    )
+
+
+def _budget_for(seconds: float) -> int:
+    return math.ceil(_MARGIN * seconds / BUDGETS_FOR_A_PASS)

@@ -1,0 +1,181 @@
+"""Reads from the source what becomes of a value that a line reads back from the device.
+
+The value is followed through expressions, variables and containers of its own function, and
+through `return` to the callers. The program itself is not touched.
+"""
+
+from __future__ import annotations
+
+import ast
+import linecache
+from functools import lru_cache
+from typing import Iterable, Iterator, Sequence, Tuple
+
+Call = Tuple[str, str, int]
+
+_READS = {"item", "tolist", "numpy", "cpu", "to", "float", "int", "bool", "array", "asarray"}
+_SAYS_NOTHING_OF_VALUES = {
+    *("len", "isinstance", "type", "hasattr", "print", "str", "repr", "format"),
+    *("shape", "size", "dim", "ndim", "numel", "dtype", "device", "keys"),
+}
+_MAKES = {"range", "arange", "randperm", "eye", "rand", "randn", "zeros", "ones", "empty", "full"}
+_RESHAPES = {"view", "reshape", "expand", "repeat", "tile", "narrow", "split", "topk", "pad"}
+_MODULES = {"torch", "F", "functional", "np", "numpy"}
+_COLLECTS = {"append", "extend", "add", "update", "insert"}
+_TESTS = (ast.If, ast.While, ast.IfExp)
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
+
+
+def uses_of_value(innermost_first: Sequence[Call]) -> set[str]:
+    """Any of `branch` and `size`. Neither, for a value that is only logged."""
+    found: set[str] = set()
+    callee = None
+    for function, file, line in innermost_first:
+        uses = _source(file).uses(line, callee)
+        found |= uses - {"returned"}
+        if function.startswith("<") and function != "<module>":
+            continue  # a comprehension's frame, whose line is also its caller's
+        if "returned" not in uses:
+            break
+        callee = function
+    return found
+
+
+@lru_cache(maxsize=32)
+def _source(file: str) -> _Source:
+    try:
+        return _Source(ast.parse("".join(linecache.getlines(file))))
+    except (SyntaxError, ValueError, RecursionError):
+        return _Source(ast.parse(""))
+
+
+class _Source:
+    def __init__(self, tree: ast.AST) -> None:
+        self._parents = {child: node for node in ast.walk(tree) for child in _children(node)}
+
+    def uses(self, line: int, callee: str | None) -> set[str]:
+        """With `callee`, of what that function has returned to this line."""
+        nodes = [
+            node
+            for node in self._parents
+            if isinstance(node, ast.expr) and node.lineno <= line <= (node.end_lineno or 0)
+        ]
+        calls = [node for node in nodes if isinstance(node, ast.Call)]
+        if callee:
+            named = [call for call in calls if _name(call.func) == callee]
+            return self._follow(named or calls)  # a module's `forward` is called by another name
+        reads = [call for call in calls if _name(call.func) in _READS]
+        # `.float()` converts, where `float()` reads.
+        reads = [
+            call
+            for call in reads
+            if isinstance(call.func, ast.Name) or _name(call.func) not in ("float", "int", "bool")
+        ]
+        return self._follow(reads) if reads else set(self._implicit_uses(nodes))
+
+    def _implicit_uses(self, nodes: Iterable[ast.expr]) -> Iterator[str]:
+        """As in `if tensor:` and `x[:tensor]`, where torch reads the value by itself."""
+        for node in nodes:
+            parent = self._parents[node]
+            if _is_test(node, parent) or isinstance(node, ast.BoolOp):
+                yield "branch"
+            is_constant = isinstance(getattr(node, "operand", node), ast.Constant)
+            if not is_constant and self._is_size(node):
+                yield "size"
+            if isinstance(node, ast.Call) and _name(node.func) == "one_hot":
+                yield from ["size"] * (len(node.args) + len(node.keywords) == 1)
+
+    def _follow(self, seeds: Sequence[ast.AST]) -> set[str]:
+        found, pending = set(), list(seeds)
+        seen = set(pending)
+        while pending:
+            node = pending.pop()
+            parent = self._parents[node]
+            if _is_test(node, parent):
+                found.add("branch")
+            elif self._is_size(node):
+                found.add("size")
+            elif isinstance(parent, ast.Return):
+                found.add("returned")
+            else:
+                reached = set(self._flows_to(node, parent)) - seen
+                seen |= reached
+                pending += reached
+        return found
+
+    def _flows_to(self, node: ast.AST, parent: ast.AST) -> Iterator[ast.AST]:
+        for target in _targets(node, parent):
+            yield from self._reads_of(target)
+        method = parent.func if isinstance(parent, ast.Call) and node is not parent.func else None
+        if isinstance(method, ast.Attribute) and method.attr in _COLLECTS:
+            yield from self._reads_of(method.value)
+        name = _name(parent.func if isinstance(parent, ast.Call) else parent)
+        is_identity = isinstance(parent, ast.Compare) and type(parent.ops[0]) in (ast.Is, ast.IsNot)
+        is_lost = name in _SAYS_NOTHING_OF_VALUES or isinstance(parent, ast.JoinedStr)
+        if isinstance(parent, (ast.expr, ast.keyword)) and not is_lost and not is_identity:
+            yield parent
+
+    def _reads_of(self, target: ast.AST) -> Iterator[ast.AST]:
+        if isinstance(target, (ast.Tuple, ast.List)):
+            for part in target.elts:
+                yield from self._reads_of(part)
+            return
+        while isinstance(target, (ast.Subscript, ast.Starred)):
+            target = target.value
+        scope = target
+        while not isinstance(scope, _SCOPES):
+            scope = self._parents[scope]
+        pending, wanted = list(_children(scope)), _dotted(target)
+        for node in pending if wanted else ():
+            if not isinstance(node, _SCOPES):
+                pending += _children(node)
+            if isinstance(getattr(node, "ctx", None), ast.Load) and _dotted(node) == wanted:
+                yield node
+
+    def _is_size(self, node: ast.AST) -> bool:
+        parent = self._parents[node]
+        if isinstance(parent, ast.Slice):
+            return True
+        if isinstance(parent, ast.keyword):
+            return parent.arg in ("size", "num_classes", "output_size", "k", "length")
+        if isinstance(parent, (ast.Tuple, ast.List, ast.Starred)):
+            return self._is_size(parent)
+        if not isinstance(parent, ast.Call) or node is parent.func:
+            return False
+        name, is_first = _name(parent.func).replace("new_", ""), node is parent.args[0]
+        if name in _MAKES:
+            return is_first or name != "full"
+        is_function = _name(getattr(parent.func, "value", parent)) in _MODULES
+        return name in _RESHAPES and not (is_function and is_first)
+
+
+def _children(node: ast.AST) -> Iterator[ast.AST]:
+    return (child for child in ast.iter_child_nodes(node) if child._fields)
+
+
+def _is_test(node: ast.AST, parent: ast.AST) -> bool:
+    if isinstance(parent, ast.comprehension):
+        return node in parent.ifs
+    return isinstance(parent, _TESTS) and node is parent.test
+
+
+def _targets(node: ast.AST, parent: ast.AST) -> list[ast.expr]:
+    if isinstance(parent, ast.Assign) and node is parent.value:
+        return parent.targets
+    if isinstance(parent, (ast.AugAssign, ast.AnnAssign, ast.NamedExpr)) and node is parent.value:
+        return [parent.target]
+    if isinstance(parent, (ast.For, ast.comprehension)) and node is parent.iter:
+        return [parent.target]
+    return []
+
+
+def _name(node: ast.AST) -> str:
+    return str(getattr(node, "attr", None) or getattr(node, "id", ""))
+
+
+def _dotted(node: ast.AST) -> str:
+    """`a.b.c`, or empty for any other kind of expression."""
+    if isinstance(node, ast.Attribute):
+        owner = _dotted(node.value)
+        return owner and f"{owner}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else ""
