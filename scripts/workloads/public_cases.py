@@ -118,7 +118,6 @@ def run_apart(case: Callable[[], Figures], variables: dict[str, str]) -> None:
     """In a fork, so that each begins with an empty allocator."""
     if os.fork() == 0:
         os.environ.update(variables)
-        torch.backends.cudnn.enabled = False
         try:
             print(json.dumps(list(case())), flush=True)
         finally:

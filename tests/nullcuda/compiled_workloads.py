@@ -70,8 +70,13 @@ def case_training():
     train("default")
 
 
+def case_graphs():
+    train("reduce-overhead")
+    assert torch._inductor.cudagraph_trees.get_manager(0).roots
+
+
 def case_tuning():
-    train("max-autotune-no-cudagraphs")
+    train("max-autotune")
 
 
 def case_flex_attention():

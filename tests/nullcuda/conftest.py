@@ -11,7 +11,7 @@ from torchleak.environments.standins import compile_library
 # Each library of the miniature wheel's, with its symbols and their versions.
 LINKED = {
     "libcudart.so.12": dict.fromkeys(
-        ["cudaGetDeviceCount", "cudaGetErrorString", "cudaGraphLaunch"], "libcudart.so.12"
+        ["cudaGetDeviceCount", "cudaGetErrorString", "cudaIpcGetMemHandle"], "libcudart.so.12"
     ),
     "libcublas.so.12": dict.fromkeys(["cublasSgemm_v2", "cublasSgelsBatched"], "libcublas.so.12"),
     "libcudnn.so.9": {"cudnnGetVersion": "libcudnn.so.9"},

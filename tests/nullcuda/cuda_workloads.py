@@ -3,9 +3,12 @@
 import json
 import sys
 import traceback
+from functools import partial
 
 import torch
 from torch import nn
+
+MIB = 1 << 20
 
 
 def train(model, batch, autocast=False, **optimizer_options):
@@ -30,13 +33,107 @@ def mlp():
         train(model, torch.ones(32, 64), **options)
 
 
-def convolution_with_cudnn_asked_for():
-    torch.backends.cudnn.enabled = torch.backends.cudnn.benchmark = True
-    with torch.backends.cudnn.flags(enabled=True):
-        layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2)
-        train(nn.Sequential(*layers), torch.ones(4, 3, 16, 16), autocast=True)
-    assert not torch.backends.cudnn.enabled
+def added_by(function):
+    """MiB at its peak, and MiB that its result holds."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    _result = function()
+    figures = torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()
+    return tuple((figure - before) / MIB for figure in figures)
+
+
+def convolution_workspace():
+    """It comes first, since the range is about the process's peak."""
+    from torchleak.probe import nullcuda
+
+    images = torch.zeros(1, 64, 1024, 1024, dtype=torch.half, device="cuda")
+    assert "cudnn" not in nullcuda.doubts()
+    assert (
+        added_by(lambda: nn.functional.conv2d(images, images[0, :, :3, :3].expand(64, -1, -1, -1)))[
+            0
+        ]
+        < 129
+    )
+    assert "cudnn" in nullcuda.doubts()
+    least, most = nullcuda.convolutions.workspace_range()
+    assert (least, most // MIB) == (0, 128 + 255)  # the input, and the result in float32
+    torch.empty(1024 * MIB, dtype=torch.uint8, device="cuda")
+    assert nullcuda.convolutions.workspace_range() == (0, 0)
+
+
+def convolutions():
+    for benchmark, layout in ((False, torch.contiguous_format), (True, torch.channels_last)):
+        with torch.backends.cudnn.flags(enabled=True, benchmark=benchmark, deterministic=benchmark):
+            model = nn.Sequential(
+                nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ConvTranspose2d(8, 8, 2)
+            )
+            images = torch.ones(4, 3, 16, 16).contiguous(memory_format=layout)
+            train(model, images, autocast=benchmark)
+            assert model.eval()(images.cuda()).is_contiguous(memory_format=layout)
+    grid = torch.zeros(4, 8, 8, 2, device="cuda", requires_grad=True)
+    nn.functional.grid_sample(images.cuda(), grid, align_corners=True).sum().backward()
     assert torch.backends.cudnn.version() > 8000
+
+
+def recurrent_reserve():
+    """The sizes that cuDNN gave in pytorch/pytorch#2895."""
+    for kind, reserve in ((nn.LSTM, 736_000_000), (nn.GRU, 864_000_000)):
+        model, sequence = kind(123, 320, 4).cuda(), torch.zeros(500, 50, 123, device="cuda")
+        output = 500 * 50 * 320 * 4
+        assert abs(added_by(partial(model, sequence))[1] - (reserve + output) / MIB) < 4
+    model = nn.LSTM(8, 16, 2, dropout=0.5, bidirectional=True, proj_size=4)
+    train(model, torch.ones(5, 3, 8))
+    assert len({weight.untyped_storage().data_ptr() for weight in model.parameters()}) == 1
+    packed = nn.utils.rnn.pack_padded_sequence(torch.ones(5, 2, 8, device="cuda"), [5, 3])
+    nn.RNN(8, 8, bias=False).cuda()(packed)[0].data.sum().backward()
+
+
+def attention_by_cudnn():
+    if torch.__version__ >= "2.5":
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+
+        query = torch.ones(1, 8, 4096, 64, dtype=torch.half, device="cuda", requires_grad=True)
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            attend = partial(nn.functional.scaled_dot_product_attention, query, query, query)
+            assert added_by(lambda: attend(is_causal=True).sum().backward())[0] < 32
+
+
+def graphs():
+    source, side = torch.ones(MIB, device="cuda"), torch.cuda.Stream()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            assert torch.cuda.is_current_stream_capturing()
+        source.repeat(16)
+        torch.cuda.current_stream().wait_stream(side)
+    assert not torch.cuda.is_current_stream_capturing()
+    assert added_by(graph.replay) == (0, 0)
+    torch.cuda.empty_cache()
+    held = torch.cuda.memory_reserved()
+    del graph
+    torch.cuda.empty_cache()
+    assert held - torch.cuda.memory_reserved() >= 64 * MIB
+    batch = torch.ones(8, 64, device="cuda")
+    graphed = torch.cuda.make_graphed_callables(nn.Linear(64, 64).cuda(), (batch,))
+    graphed(batch).sum().backward()
+
+
+def transforms_and_factorisations():
+    signal = torch.ones(4, 4096, device="cuda", requires_grad=True)
+    torch.fft.irfft(torch.fft.rfft(signal)).sum().backward()
+    for shape in ((600, 600), (4, 8, 8), (2, 64, 64)):
+        matrix, linalg = torch.ones(shape, device="cuda"), torch.linalg
+        for factorise in (
+            linalg.cholesky,
+            linalg.qr,
+            linalg.svd,
+            linalg.eigh,
+            linalg.inv,
+            linalg.det,
+        ):
+            factorise(matrix)
+        for solve in (linalg.solve, torch.cholesky_solve):
+            solve(matrix, matrix)
 
 
 def recurrent():
@@ -102,8 +199,13 @@ def out_of_memory():
 
 
 WORKLOADS = (
+    convolution_workspace,
     mlp,
-    convolution_with_cudnn_asked_for,
+    convolutions,
+    recurrent_reserve,
+    attention_by_cudnn,
+    graphs,
+    transforms_and_factorisations,
     recurrent,
     transformer,
     classification,

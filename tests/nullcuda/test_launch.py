@@ -70,7 +70,7 @@ def test_an_edited_source_is_built_again_and_only_once(interpreter, tmp_path, mo
     original = runtime_folder(interpreter)
     monkeypatch.setattr(build, "SOURCE_DIR", shutil.copytree(build.SOURCE_DIR, tmp_path / "c"))
     with (tmp_path / "c" / "no_ops.txt").open("a") as no_ops:
-        no_ops.write("cudaGraphLaunch\n")
+        no_ops.write("cudaIpcGetMemHandle\n")
 
     with monkeypatch.context() as broken:
         broken.setenv("CC", "false")

@@ -20,7 +20,9 @@ def test_ordinary_cuda_code_runs_with_nothing_unimplemented(real_python):
     command = [real_python, Path(__file__).with_name("cuda_workloads.py"), PACKAGE_DIR.parent]
     report = json.loads(subprocess.check_output(command, env=variables).splitlines()[-1])
     assert (report["failures"], report["unimplemented"]) == ({}, [])
-    assert "cuDNN is off" in "".join(report["notes_at_start"])
+    assert "cuDNN" not in "".join(report["notes_at_start"])
+    assert "cuDNN took no workspace" in "".join(report["notes"])
+    assert "timed CUDA events" not in "".join(report["notes"])
     assert "read values back" not in "".join(report["notes_at_start"])
     assert "read values back" in "".join(report["notes"])
 

@@ -110,12 +110,12 @@ def test_calls_outside_the_no_op_list_fail_and_are_named_once(run):
         assert torch.call_cublasSgelsBatched(None) and torch.call_cublasSgelsBatched(None)
         assert ctypes.CDLL("libcuda.so.1").cuMulticastCreate()
         assert cuda.cudaGetDriverEntryPoint(b"cuNew", byref(c_void_p()), c_uint64(0), None)
-        print(torch.call_cudaGetErrorString(torch.call_cudaGraphLaunch(None) & 0xFFFF).decode())
+        print(torch.call_cudaGetErrorString(torch.call_cudaIpcGetMemHandle(None) & 0xFFFF).decode())
         print(nullcuda.notes()[-1])
     """)
     error, note = printed.splitlines()
-    assert error == "nullcuda does not implement cudaGraphLaunch"
-    assert note.endswith(": cublasSgelsBatched, cuMulticastCreate, cuNew, cudaGraphLaunch.")
+    assert error == "nullcuda does not implement cudaIpcGetMemHandle"
+    assert note.endswith(": cublasSgelsBatched, cuMulticastCreate, cuNew, cudaIpcGetMemHandle.")
 
 
 def test_handles_and_segments_take_no_host_heap(run):
@@ -128,7 +128,7 @@ def test_handles_and_segments_take_no_host_heap(run):
             for _ in range(calls):
                 for create in (cuda.cudaEventCreate, cuda.cudaStreamCreate, cuda.cudaMalloc):
                     malloc(512, create)
-                cuda.cudaGraphLaunch()
+                cuda.cudaIpcGetMemHandle()
             return libc.mallinfo().fields[7]
         warm = heap_after(100)
         print(heap_after(5000) - warm)

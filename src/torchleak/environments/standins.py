@@ -96,12 +96,16 @@ def required_version(site_packages: Path, library: str) -> list[int]:
     return [0, 0, 0]
 
 
+def cudnn_number(version: Sequence[int]) -> int:
+    major, minor, patch = version
+    return major * (10_000 if major >= 9 else 1000) + minor * 100 + patch
+
+
 def descriptive_definition(symbol: str, cudnn: Sequence[int], message: str) -> str | None:
     """C for a function that cannot just fail: it names an error, or a version that torch checks."""
     major, minor, patch = cudnn
     if symbol == "cudnnGetVersion":
-        version = major * (10_000 if major >= 9 else 1000) + minor * 100 + patch
-        return f"long {symbol}(void) {{ return {version}; }}"
+        return f"long {symbol}(void) {{ return {cudnn_number(cudnn)}; }}"
     if symbol == "cudnnGetProperty":
         body = f"*value = part == 0 ? {major} : part == 1 ? {minor} : {patch}; return 0;"
         return f"int {symbol}(int part, int *value) {{ {body} }}"

@@ -5,6 +5,7 @@
 #include "nullcuda.h"
 
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <string.h>
 
 /* PyTorch tells its own stream ids from pointers by their low bits, so handles look aligned. */
@@ -16,9 +17,6 @@ int nullcuda_new_handle(handle *created)
     *created = (handle)(last += HANDLE_STEP);
     return SUCCESS;
 }
-
-#define CREATES_A_HANDLE(function) \
-    int function(handle *created) { return nullcuda_new_handle(created); }
 
 /* Streams and events */
 
@@ -51,22 +49,6 @@ int cudaStreamGetPriority(handle stream, int *priority)
     return SUCCESS;
 }
 
-int cudaStreamIsCapturing(handle stream, int *capture_status)
-{
-    *capture_status = 0;
-    return SUCCESS;
-}
-
-int cudaStreamGetCaptureInfo(handle stream, int *capture_status)
-{
-    return cudaStreamIsCapturing(stream, capture_status);
-}
-
-int cudaStreamGetCaptureInfo_v2(handle stream, int *capture_status)
-{
-    return cudaStreamIsCapturing(stream, capture_status);
-}
-
 int cudaLaunchHostFunc(handle stream, void (*function)(void *), void *data)
 {
     function(data);
@@ -79,10 +61,22 @@ int cudaStreamAddCallback(handle stream, void (*function)(handle, int, void *), 
     return SUCCESS;
 }
 
+/* A search for the fastest kernel is not the workload's own timing. It ends with its events. */
+static _Thread_local bool is_searching;
+
+void nullcuda_begin_search(void) { is_searching = true; }
+
+int cudaEventDestroy(void)
+{
+    is_searching = false;
+    return SUCCESS;
+}
+
 /* Not 0, because scripts divide by it to print a throughput. */
 int cudaEventElapsedTime(float *milliseconds)
 {
-    nullcuda_pretend(TIMED_EVENTS);
+    if (!is_searching)
+        nullcuda_pretend(TIMED_EVENTS);
     *milliseconds = 1;
     return SUCCESS;
 }
@@ -96,6 +90,7 @@ CREATES_A_HANDLE(cublasLtCreate)
 CREATES_A_HANDLE(cublasLtMatmulDescCreate)
 CREATES_A_HANDLE(cublasLtMatmulPreferenceCreate)
 CREATES_A_HANDLE(cublasLtMatrixLayoutCreate)
+CREATES_A_HANDLE(cusparseCreate) /* bitsandbytes makes one as it starts */
 
 size_t cublasLtGetVersion(void) { return CUDA_VERSION / 1000 * 10000 + CUDA_VERSION % 1000 * 10; }
 

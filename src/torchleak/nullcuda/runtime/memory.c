@@ -18,7 +18,7 @@ enum {
     GRANULE = 2 << 20, /* the unit of the driver's virtual memory functions */
     MAX_REGIONS = 1 << 20,
 };
-enum memory_type { UNREGISTERED = 0, PINNED = 1, DEVICE = 2 }; /* cudaMemoryType */
+enum memory_type { UNREGISTERED = 0, PINNED = 1, DEVICE = 2, MANAGED = 3 }; /* cudaMemoryType */
 enum copy_kind { HOST_TO_HOST, HOST_TO_DEVICE, DEVICE_TO_HOST, DEVICE_TO_DEVICE, INFERRED };
 
 struct region {
@@ -122,12 +122,13 @@ static bool take_capacity(int device, size_t size)
 
 static size_t whole_pages(size_t size) { return (size + PAGE - 1) / PAGE * PAGE; }
 
-static void *map_addresses(size_t size)
+static void *map_addresses(size_t size, enum memory_type type)
 {
-    void *start = mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    int access = type == MANAGED ? PROT_READ | PROT_WRITE : PROT_NONE;
+    void *start = mmap(NULL, size, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (start == MAP_FAILED)
         return NULL;
-    if (!add_region(start, size, DEVICE)) {
+    if (!add_region(start, size, type)) {
         munmap(start, size);
         return NULL;
     }
@@ -135,9 +136,9 @@ static void *map_addresses(size_t size)
     return start;
 }
 
-static struct region unmap_addresses(void *start)
+static struct region unmap_addresses(void *start, enum memory_type type)
 {
-    struct region region = remove_region(start, DEVICE);
+    struct region region = remove_region(start, type);
     if (region.size) {
         nullcuda_forget(start, region.size);
         munmap(start, region.size);
@@ -155,15 +156,25 @@ int cudaMalloc(void **pointer, size_t size)
         return SUCCESS;
     if (!take_capacity(nullcuda_current_device(), size))
         return OUT_OF_MEMORY;
-    *pointer = map_addresses(size);
+    *pointer = map_addresses(size, DEVICE);
     if (!*pointer)
         used_bytes[nullcuda_current_device()] -= size;
     return *pointer ? SUCCESS : OUT_OF_MEMORY;
 }
 
+/* Paged optimizers keep their state here. It moves to the host when the device is full. */
+int cudaMallocManaged(void **pointer, size_t size)
+{
+    *pointer = map_addresses(size ? size : 1, MANAGED);
+    nullcuda_pretend(MANAGED_MEMORY);
+    return *pointer ? SUCCESS : OUT_OF_MEMORY;
+}
+
 int cudaFree(void *pointer)
 {
-    struct region region = unmap_addresses(pointer);
+    if (unmap_addresses(pointer, MANAGED).size)
+        return SUCCESS;
+    struct region region = unmap_addresses(pointer, DEVICE);
     used_bytes[region.device] -= region.size;
     return region.size || !pointer ? SUCCESS : INVALID_VALUE;
 }
@@ -180,11 +191,11 @@ int cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes)
 
 int cuMemAddressReserve(void **start, size_t size)
 {
-    *start = map_addresses(size);
+    *start = map_addresses(size, DEVICE);
     return *start ? SUCCESS : OUT_OF_MEMORY;
 }
 
-int cuMemAddressFree(void *start) { return unmap_addresses(start).size ? SUCCESS : INVALID_VALUE; }
+int cuMemAddressFree(void *start) { return unmap_addresses(start, DEVICE).size ? SUCCESS : INVALID_VALUE; }
 
 int cuMemGetAllocationGranularity(size_t *granularity)
 {

@@ -168,6 +168,7 @@ LAUNCHES(cuLaunchKernelEx)
 /* PyTorch's allocator reuses blocks without a word to the runtime, but tells the profiler of each
  * through c10::reportMemoryUsageToProfiler. A negative size is a free; a c10::Device has two bytes.
  */
+enum { CUDA_DEVICE_TYPE = 1 };
 #define REPORT "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"
 typedef void report_function(void *, long, size_t, size_t, uint16_t);
 report_function report_memory_usage __asm__(REPORT);
@@ -178,5 +179,7 @@ void report_memory_usage(void *block, long size, size_t allocated, size_t reserv
     if (!original)
         original = (report_function *)dlsym(dlopen("libc10.so", RTLD_LAZY | RTLD_NOLOAD), REPORT);
     nullcuda_forget(block, size < 0 ? -size : size);
+    if (device % 256 == CUDA_DEVICE_TYPE)
+        nullcuda_note_allocated(device / 256, allocated);
     original(block, size, allocated, reserved, device);
 }

@@ -2,16 +2,40 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from typing import Callable
 
 from torchleak.probe.nullcuda import compile_caches, convolutions, kernels
-from torchleak.probe.nullcuda.runtime import runtime
+from torchleak.probe.nullcuda.runtime import Pretence, has_pretended, runtime, unimplemented_calls
 from torchleak.protocol.jobs import COMPILE_CACHE, Job
+from torchleak.protocol.peak import Doubt
 
-# `enum pretence` in nullcuda.h
-_READ_BACK, _TIMED_EVENTS = 0, 1
+__all__ = [
+    "attach",
+    "convolutions",
+    "doubts",
+    "has_read_back",
+    "mapped_bytes",
+    "notes",
+    "prepare",
+    "unimplemented_calls",
+    "used_bytes",
+]
+
+_NOTES = {
+    Pretence.READ_BACK: "The workload read values back from the device that no kernel had "
+    "computed, mostly zeros: branches and shapes that depend on them are not real.",
+    Pretence.TIMED_EVENTS: "The workload timed CUDA events: those times are not real.",
+    Pretence.CUDNN: "cuDNN took no workspace. On a GPU it takes one for the length of each call.",
+    Pretence.CUFFT: "cuFFT took no workspace. On a GPU it may take 1 to 8 times the signal's size.",
+    Pretence.UNSIZED_WORKSPACE: "A factorisation or a CTC loss took no workspace. On a GPU it "
+    "takes one, which may be several times its input.",
+    Pretence.GRAPHS: "The workload captured CUDA graphs. Their pools count as reserved memory, and "
+    "a replay allocates nothing.",
+    Pretence.MANAGED_MEMORY: "Managed memory, such as a paged optimizer's state, is not counted: "
+    "it moves to the host when a GPU is full.",
+}
+_DOUBTS: dict[Pretence, Doubt] = {Pretence.READ_BACK: "read_back", Pretence.CUDNN: "cudnn"}
 
 
 def attach(job: Job, folder: str, on_missed_triton: Callable[[], object]) -> None:
@@ -41,31 +65,21 @@ def used_bytes() -> int:
     return int(runtime().nullcuda_used_bytes())
 
 
-def unimplemented_calls() -> list[str]:
-    """The functions that were called and are neither implemented nor deliberate no-ops."""
-    names = map(runtime().nullcuda_unimplemented_name, itertools.count())
-    return [name.decode("ascii", "replace") for name in itertools.takewhile(bool, names)]
-
-
 def has_read_back() -> bool:
-    return bool(runtime().nullcuda_pretence_count(_READ_BACK))
+    return has_pretended(Pretence.READ_BACK)
+
+
+def doubts() -> set[Doubt]:
+    """Why a peak of this process is an estimate."""
+    found = {doubt for what, doubt in _DOUBTS.items() if has_pretended(what)}
+    return found | {"unimplemented"} if unimplemented_calls() else found
 
 
 def notes() -> list[str]:
     """What a reader of this result has to know."""
-    sentences = [
-        "nullcuda computes nothing and cuDNN is off: convolutions and RNNs use PyTorch's own"
-        " kernels, whose temporary memory differs from cuDNN's."
-    ]
-    if has_read_back():
-        sentences.append(
-            "The workload read values back from the device and got zeros: branches and shapes"
-            " that depend on them are not real."
-        )
-    if runtime().nullcuda_pretence_count(_TIMED_EVENTS):
-        sentences.append("The workload timed CUDA events: those times are not real.")
-    refused = unimplemented_calls()
-    if refused:
+    sentences = ["nullcuda computes nothing: it only accounts for memory."]
+    sentences += [note for what, note in _NOTES.items() if has_pretended(what)]
+    if refused := unimplemented_calls():
         sentences.append(
             f"nullcuda does not implement these calls, which failed: {', '.join(refused)}."
         )
