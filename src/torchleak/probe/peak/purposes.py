@@ -38,8 +38,8 @@ def purpose_by_stack(innermost_first: Iterable[tuple[str, str, int]]) -> Purpose
         part, purpose = _BY_FUNCTION.get(function, ("", None))
         if purpose and part in file:
             return purpose
-        if function == "_pre_forward" and not depth and "parallel" in file:
-            return BUCKETS  # DDP makes them afresh for the second step
+        if function == "_pre_forward" and depth <= 1 and "parallel" in file:
+            return BUCKETS  # made afresh for the second step; on nullcuda, under a wrapper
     return None
 
 
