@@ -10,10 +10,15 @@ import pytest
 from torchleak import nullcuda
 from torchleak.cli.main import main
 from torchleak.measuring.measurer import Measurer
+from torchleak.measuring.peak_rule import PeakRule
 from torchleak.measuring.request import Request
+from torchleak.measuring.runner import Runner
+from torchleak.peak import measure
 from torchleak.peak.measure import capacity_on, find_peak, with_need
+from torchleak.peak.model import Capacity
+from torchleak.protocol.peak import FindPeak
 from torchleak.report.peak_json import peak_json
-from torchleak.support.units import GIB, MIB
+from torchleak.support.units import GIB, MIB, format_bytes
 from torchleak.targets.load import load_target
 from torchleak.trace.model import Limits
 
@@ -161,6 +166,22 @@ def test_a_size_from_a_made_up_value_is_no_promise(peak):
 def test_a_failure_in_the_first_backward_pass_is_in_step_1(peak, optimizer):
     failed = peak(f"{optimizer}for _ in range(20):\n    step(400)")["out_of_memory"]
     assert (failed["phase"], failed["step"]) == ("backward", 1)
+
+
+def test_a_convolutions_workspace_is_given_as_a_range(peak):
+    found = peak("torch.nn.Conv2d(64, 64, 3).cuda()(torch.ones(8, 64, 99, 99).cuda())")
+    least, most = found["convolution_workspace_bytes"]
+    assert least < most
+    assert f"to {format_bytes(most)}" in found["estimate_reasons"]["cudnn"]
+
+
+@pytest.mark.long
+def test_mps_does_not_fit_when_the_host_runs_out_first(measurer):
+    Path("grows.py").write_text("import time, torch\nkept = b'x' * (600 << 20)\ntime.sleep(9)")
+    request = Request(load_target("grows.py"), "cpu", memory_cap=500 * MIB)
+    job = Runner(request, PeakRule("mps"))
+    measurer.run(FindPeak("cpu"), job)
+    assert measure._read(job, Capacity(), None, "").fits is False
 
 
 def test_pinned_memory_is_given_as_it_is_rounded(peak):

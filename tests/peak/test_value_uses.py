@@ -17,9 +17,12 @@ LOGGED = [
     "assert loss.item() < 9",
     "print(loss.item() if verbose else '')",
     "torch.full((3,), loss.item())",
+    "log(loss=loss.item())",
+    "on_host[start:end] = out",
 ]
 BRANCHES = [
     "while loss > 0.1: pass",
+    "if mask[:, :length].all(): pass",
     "x = 1 if torch.isnan(loss) else 2",
     "value = loss.item()\nif value < best: save()",
     "scores['val'] = loss.item()\nif scores['val'] < best: save()",
@@ -33,6 +36,7 @@ SIZES = [
     "counts = counts.tolist()\nx.split(counts)",
     "for _ in range(steps.item()): pass",
     "torch.zeros(count)",
+    "x = x[:, : lengths.max()].to(device)",
     "F.one_hot(labels)",
 ]
 

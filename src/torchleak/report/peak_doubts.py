@@ -10,7 +10,7 @@ DOUBTS: dict[Doubt, str] = {
     "read_back": "the program read values back that nullcuda made up, and a branch or a size that "
     "follows from them is not real",
     "value_shapes": "a shape that depends on values was given its largest size",
-    "cudnn": "on a GPU, cuDNN would add a workspace for its convolutions or RNNs",
+    "cudnn": "on a GPU, the workspaces of cuDNN and of libraries like it could raise the peak",
     "unimplemented": "it made calls that nullcuda does not implement, and they failed",
     "tensors_only": "on cpu its parts are the tensors that operators return; all else that the "
     "host holds is known only as a total",
@@ -27,7 +27,7 @@ def reasons_to_doubt(peak: Peak) -> dict[Doubt, str]:
     details: dict[Doubt, str] = {
         "read_back": _places([guess for guess in guesses if guess.kind != "largest"]),
         "value_shapes": _places([guess for guess in guesses if guess.kind == "largest"]),
-        "cudnn": f", of {format_bytes(least)} to {format_bytes(most)}" if most else "",
+        "cudnn": f" by {format_bytes(least)} to {format_bytes(most)}" if most else "",
     }
     doubts = sorted({doubt for profile in profiles for doubt in profile.doubts})
     return {doubt: DOUBTS[doubt] + details.get(doubt, "") for doubt in doubts}

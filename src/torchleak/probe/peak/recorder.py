@@ -11,6 +11,7 @@ from torchleak.probe import nullcuda
 from torchleak.probe.channel import Channel
 from torchleak.probe.gpu_use import gpu_use
 from torchleak.probe.host import peak_resident
+from torchleak.probe.nullcuda import convolutions
 from torchleak.probe.nullcuda.runtime import runtime
 from torchleak.probe.observers import identify_process
 from torchleak.probe.peak.categories import BlockSorter, step_around
@@ -122,6 +123,7 @@ class PeakRecorder:
         last = rises[1 - _STEPS_THAT_SHOW_A_RISE :]
         timeline, highest = sorter.timeline(denial.block if denial else ledger.top)
         guesses = self._guesses.all() if self._guesses else ()
+        is_simulated = self._task.device == "nullcuda"
         return Profile(
             process=identify_process(),
             peak=self._moment(sorter, ledger, ledger.top, max(ledger.peak, ledger.highest)),
@@ -146,6 +148,7 @@ class PeakRecorder:
             host_peak=host_peak,
             host_at_import=self._host.at_import if self._host else 0,
             pinned_bytes=most_pinned_bytes(self._task.device),
+            convolution_workspace=convolutions.workspace_range() if is_simulated else (0, 0),
             guesses=guesses,
             scans=self.coverage.loaders.scans(),
             variation=self.coverage.variation,
@@ -200,13 +203,10 @@ class PeakRecorder:
     def _doubts_on_nullcuda(self, guesses: tuple[Guess, ...]) -> set[Doubt]:
         if self._task.device != "nullcuda":
             return set()
-        doubts: set[Doubt] = {
-            "value_shapes" if guess.kind == "largest" else "read_back" for guess in guesses
-        }
-        if self._guesses is None and nullcuda.has_read_back():
-            doubts.add("read_back")
-        if nullcuda.unimplemented_calls():
-            doubts.add("unimplemented")
+        doubts = nullcuda.doubts()
+        if self._guesses:  # which know whether a value that was read back made a difference
+            doubts.discard("read_back")
+        doubts.update("value_shapes" if g.kind == "largest" else "read_back" for g in guesses)
         return doubts
 
     def _practices(self, ledger: Ledger) -> MemoryPractices:

@@ -14,12 +14,12 @@ from typing import Any, Callable
 
 import torch
 
-from torchleak.probe.nullcuda.runtime import runtime
+from torchleak.probe.nullcuda.runtime import Pretence, runtime
 from torchleak.probe.program import compiler
 from torchleak.protocol.peak import GuessKind
 
-# From nullcuda.h: `enum knowledge`, `enum pretence` and LARGEST_VALUE.
-_DOUBTFUL, _EXACT, _READ_BACK, _LARGEST_VALUE = 1, 2, 0, 32 << 10
+# From nullcuda.h: `enum knowledge` and LARGEST_VALUE.
+_DOUBTFUL, _EXACT, _LARGEST_VALUE = 1, 2, 32 << 10
 _libraries: list[Any] = []  # a library that is freed takes its operators away
 
 
@@ -50,7 +50,7 @@ def _run(
         found = getattr(torch.ops.aten, name.partition(".")[0])(known, *args, **kwargs)
         is_one = isinstance(found, torch.Tensor)
         return found.to(tensor.device) if is_one else tuple(t.to(tensor.device) for t in found)
-    runtime().nullcuda_pretend(_READ_BACK)  # from now on, nothing may leave the machine
+    runtime().nullcuda_pretend(Pretence.READ_BACK)  # from now on, nothing may leave the machine
     note("unbounded" if make_up is _repeat_interleave else "largest")
     return make_up(tensor, *args, **kwargs)
 

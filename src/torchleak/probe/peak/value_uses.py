@@ -9,11 +9,11 @@ from __future__ import annotations
 import ast
 import linecache
 from functools import lru_cache
-from typing import Iterable, Iterator, Sequence, Tuple
+from typing import Iterator, Sequence, Tuple
 
 Call = Tuple[str, str, int]
 
-_READS = {"item", "tolist", "numpy", "cpu", "to", "float", "int", "bool", "array", "asarray"}
+_READING_METHODS = {"item", "tolist", "numpy", "cpu", "copy_", "array", "asarray"}
 _SAYS_NOTHING_OF_VALUES = {
     *("len", "isinstance", "type", "hasattr", "print", "str", "repr", "format"),
     *("shape", "size", "dim", "ndim", "numel", "dtype", "device", "keys"),
@@ -64,26 +64,21 @@ class _Source:
         if callee:
             named = [call for call in calls if _name(call.func) == callee]
             return self._follow(named or calls)  # a module's `forward` is called by another name
-        reads = [call for call in calls if _name(call.func) in _READS]
-        # `.float()` converts, where `float()` reads.
-        reads = [
-            call
-            for call in reads
-            if isinstance(call.func, ast.Name) or _name(call.func) not in ("float", "int", "bool")
-        ]
-        return self._follow(reads) if reads else set(self._implicit_uses(nodes))
+        reads = [call for call in calls if _is_read(call)]
+        return self._follow(reads) if reads else self._implicit_uses(nodes)
 
-    def _implicit_uses(self, nodes: Iterable[ast.expr]) -> Iterator[str]:
+    def _implicit_uses(self, nodes: Sequence[ast.expr]) -> set[str]:
         """As in `if tensor:` and `x[:tensor]`, where torch reads the value by itself."""
+        if any(_is_test(node, self._parents[node]) or type(node) is ast.BoolOp for node in nodes):
+            return {"branch"}
+        if any(type(node) is ast.Subscript and type(node.ctx) is ast.Store for node in nodes):
+            return set()  # it is copied into a tensor on the host
         for node in nodes:
-            parent = self._parents[node]
-            if _is_test(node, parent) or isinstance(node, ast.BoolOp):
-                yield "branch"
             is_constant = isinstance(getattr(node, "operand", node), ast.Constant)
-            if not is_constant and self._is_size(node):
-                yield "size"
-            if isinstance(node, ast.Call) and _name(node.func) == "one_hot":
-                yield from ["size"] * (len(node.args) + len(node.keywords) == 1)
+            is_one_hot = isinstance(node, ast.Call) and _name(node.func) == "one_hot"
+            if is_one_hot or (not is_constant and self._is_size(node)):
+                return {"size"}
+        return set()
 
     def _follow(self, seeds: Sequence[ast.AST]) -> set[str]:
         found, pending = set(), list(seeds)
@@ -140,7 +135,7 @@ class _Source:
             return parent.arg in ("size", "num_classes", "output_size", "k", "length")
         if isinstance(parent, (ast.Tuple, ast.List, ast.Starred)):
             return self._is_size(parent)
-        if not isinstance(parent, ast.Call) or node is parent.func:
+        if not isinstance(parent, ast.Call) or node not in parent.args:
             return False
         name, is_first = _name(parent.func).replace("new_", ""), node is parent.args[0]
         if name in _MAKES:
@@ -151,6 +146,15 @@ class _Source:
 
 def _children(node: ast.AST) -> Iterator[ast.AST]:
     return (child for child in ast.iter_child_nodes(node) if child._fields)
+
+
+def _is_read(call: ast.Call) -> bool:
+    """`float()` reads, where `.float()` converts."""
+    name = _name(call.func)
+    if isinstance(call.func, ast.Name):
+        return name in ("float", "int", "bool")
+    arguments = map(ast.dump, (*call.args, *call.keywords))
+    return name in _READING_METHODS or (name == "to" and any("cpu" in a for a in arguments))
 
 
 def _is_test(node: ast.AST, parent: ast.AST) -> bool:
