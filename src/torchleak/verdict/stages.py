@@ -137,10 +137,12 @@ def _prepares(earlier: Stage, later: Stage) -> bool:
     """The later has a better kind of step, or is real work that may use what was gathered."""
     if later.lead.rank[0] > earlier.lead.rank[0]:
         return True
-    share = max(
-        later.lead.steps / max(earlier.lead.steps, 1), later.seconds / max(earlier.seconds, 1e-6)
+    is_slight = (
+        later.has_ended
+        and later.lead.steps < limit.SLIGHT_SHARE * earlier.lead.steps
+        and later.seconds < limit.PEER_SHARE * earlier.seconds
     )
-    return (share >= limit.SLIGHT_SHARE or not later.has_ended) and _gathers_for(earlier, later)
+    return not is_slight and _gathers_for(earlier, later)
 
 
 def may_prepare(earlier: Stage, later: Stage) -> bool:

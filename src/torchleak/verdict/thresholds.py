@@ -14,9 +14,9 @@ MIN_STEPS = 5
 SHORT_LOOP = 16
 """A loop with fewer steps than this tries a few cases, or shows results."""
 PEER_SHARE = 0.5
-"""A stage with less than this share of another's steps is brief beside it."""
+"""A stage with less than this share of another's steps, or of its time, is brief beside it."""
 SLIGHT_SHARE = 0.1
-"""A loop with less of another's steps and time is too slight for that one to be its set-up."""
+"""A brief loop with less of another's steps is too slight for that one to be its set-up."""
 LIKE_STEPS = 0.9
 """Two loops whose lengths are this near are two experiments, and neither prepares the other."""
 RATE_MATCH, RATE_MATCH_IN_BRIEF_PASSES = 0.15, 0.03
