@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from torchleak.probe.nullcuda import launchers, ranks
+from torchleak.probe.nullcuda.named_ranks import ranks_named_in
 from torchleak.probe.nullcuda.ranks import Ranks
 from torchleak.protocol.gpus import GPUS_VARIABLE
 from torchleak.support.units import KIB, MIB
@@ -139,6 +140,39 @@ def test_the_peak_is_the_fullest_ranks(torchleak):
     command = ["torchrun", "--nproc-per-node=8", "train.py", "healthy", 512 * KIB]
     found = json.loads(torchleak("peak", "--gpus=64", "--json", "--", *command).stdout)
     assert (found["gpus"], found["fits"]) == (64, True) and found["peak_bytes"] > 2048 * MIB
+
+
+@real
+@long
+def test_a_rank_that_the_program_singles_out_is_counted(torchleak):
+    extra = "    extra = torch.ones(2**30 if rank == 2 else 1, device='cuda')\n    while True:\n"
+    store = (
+        '    store = dist.TCPStore("127.0.0.1", 0, 6, True)\n    dist.init_process_group("nccl")'
+    )
+    source = TRAINING.replace("    while True:\n", extra)
+    Path("uneven.py").write_text(source.replace('    dist.init_process_group("nccl")', store))
+    command = ["torchrun", "--nproc-per-node=6", "uneven.py", "healthy", 64]
+    found = json.loads(torchleak("peak", "--json", "--", *command).stdout)
+    assert found["peak_bytes"] > 4096 * MIB
+    assert "ranks 0, 2 and 5 were simulated" in " ".join(found["notes"])
+
+
+@pytest.mark.parametrize(
+    ("test", "named"),
+    [
+        ("rank == 3", [3]),
+        ("2 != dist.get_rank()", [2]),
+        ("args.local_rank in (0, 1, 4, 7, 9)", [1, 4]),
+        ("os.environ['RANK'] == '5'", [5]),
+        ("rank % 4 == 1", [1]),
+        ("accelerator.process_index == 1", [1]),
+        ("rank == 0 and step == 3", []),
+        ("frank == 3 or rank == True or rank > 1.5", []),
+    ],
+)
+def test_which_ranks_a_source_singles_out(tmp_path, test, named):
+    (tmp_path / "train.py").write_text(f"if {test}: pass\n")
+    assert ranks_named_in([str(tmp_path / "train.py"), sys.executable], 8) == named
 
 
 @real

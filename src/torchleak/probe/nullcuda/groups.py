@@ -15,7 +15,9 @@ from urllib.parse import parse_qsl, urlsplit
 from torchleak.probe.nullcuda.collectives import HostCollectives
 from torchleak.probe.nullcuda.launchers import keep_to_this_machine, seat, seat_at_start
 from torchleak.probe.nullcuda.limits import LIMIT
-from torchleak.probe.nullcuda.stores import QUIET_THREADS, open_store
+from torchleak.probe.nullcuda.named_ranks import ranks_named_in
+from torchleak.probe.nullcuda.stores import QUIET_THREADS, open_store, stop_waiting_for_workers
+from torchleak.probe.origin import local_modules
 from torchleak.probe.program import compiler
 from torchleak.probe.program.imports import after_import
 from torchleak.protocol.messages import Message, PlaysRank
@@ -56,6 +58,8 @@ class Groups:
         _replace(self._dist.utils, "_verify_param_shape_across_processes", _verify, self._stands_in)
         after_import("torch.distributed.checkpoint.default_planner", self._accept_missing_shards)
         _let_the_watchdog_catch_up(self._dist.Reducer)
+        if self.ranks:
+            stop_waiting_for_workers(self._dist.TCPStore)
 
     def _stands_in(self) -> bool:
         return self._is_alone
@@ -108,6 +112,9 @@ class Groups:
             self.ranks = seat(self._folder, count, rank)
         self.ranks.rank = rank
         self._tell(PlaysRank(rank, count))
+        if rank == 0:
+            for named in ranks_named_in(local_modules(), count):
+                self.ranks.wake(named)
         os.environ.update(QUIET_THREADS)
         self._stores.append(open_store(self._dist))
 

@@ -1,8 +1,8 @@
 """The few ranks that stand for all of a distributed job.
 
 The first and the last rank run: uneven shards go to the first, and a pipeline's logits to the last.
-The others sleep until one that runs needs something that only they can send. All that a rank sends
-stays in a file, so one that wakes late can catch up.
+The others sleep, unless the program singles them out or a rank that runs needs what only they can
+send. All that a rank sends stays in a file, so one that wakes late can catch up.
 """
 
 from __future__ import annotations
@@ -59,6 +59,9 @@ class Ranks:
                 return
             time.sleep(_SECONDS_ASLEEP)
 
+    def wake(self, rank: int) -> None:
+        os.makedirs(os.path.join(self.folder, f"needs-{rank}"), exist_ok=True)
+
     def send(self, topic: str, content: bytes) -> None:
         with open(os.path.join(self.folder, f"from-{self.rank}-{topic}"), "ab") as log:
             log.write(len(content).to_bytes(_LENGTH_BYTES, "little") + content)
@@ -67,7 +70,7 @@ class Ranks:
         """The next on that topic. None if no process plays the sender, or it has ended."""
         path, began = os.path.join(self.folder, f"from-{sender}-{topic}"), time.monotonic()
         if not self._read[path]:
-            os.makedirs(os.path.join(self.folder, f"needs-{sender}"), exist_ok=True)
+            self.wake(sender)
         while True:
             if sender in self._listed("plays"):
                 may_come = self._is_alive(sender)

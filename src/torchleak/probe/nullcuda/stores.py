@@ -50,3 +50,17 @@ def open_store(distributed: Any) -> Any:
             return self
 
     return LoneStore()
+
+
+def stop_waiting_for_workers(store_class: Any) -> None:
+    """A TCPStore that the program opens itself would wait for every rank to connect."""
+    initialise = store_class.__init__
+    place = 5  # of wait_for_workers among its arguments
+
+    def __init__(store: Any, *args: Any, **kwargs: Any) -> None:
+        if len(args) > place:
+            initialise(store, *args[:place], False, *args[place + 1 :], **kwargs)
+        else:
+            initialise(store, *args, **{**kwargs, "wait_for_workers": False})
+
+    store_class.__init__ = __init__
