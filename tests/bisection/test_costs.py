@@ -119,7 +119,7 @@ def needs(mib):
 
 
 def with_cudnn(mib):
-    return PeakFigures(about(mib * MIB), 0, doubts=("cudnn",))
+    return PeakFigures(about(mib * MIB), 0, doubts=("cudnn",), unseen_bytes=25 * MIB)
 
 
 @pytest.mark.parametrize("mib", [101, 900])
@@ -161,6 +161,12 @@ def test_what_nullcuda_cannot_see_clears_no_release(project, machine, newer):
     report = project.call("bisect", *search, "--markdown")
     assert "cuDNN" in report
     assert "--gpus 2" in report
+
+
+def test_a_rise_beyond_any_workspace_is_found(project, machine):
+    machine.figures = {"1.0.0": with_cudnn(10), "2.5.0": about(50 * MIB)}
+    found = project.bisect(*ON_NULLCUDA, "--good=2.1.2", "--bad=2.8.0")
+    assert (found["outcome"], found["pin"]) == ("found", "<2.5.0")
 
 
 def test_nullcuda_has_no_time(project, machine):

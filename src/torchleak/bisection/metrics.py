@@ -115,7 +115,7 @@ class PeakMeasurer(MetricMeasurer):
                 measured = self._cost(workload, peaks)
             else:
                 measured = self._cost(workload, peaks.work, peaks.stepping)
-                found = replace(measured.found, has_unseen_memory=peaks.has_unseen_memory)
+                found = replace(measured.found, has_unseen_memory=peaks.unseen_bytes > 0)
                 measured = replace(measured, found=found, doubts=peaks.doubts)
         if not peaks.ran_out_on:
             return measured

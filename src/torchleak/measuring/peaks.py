@@ -27,8 +27,6 @@ from torchleak.verdict.thresholds import MIN_STEPS
 # Python's own objects count too, and they differ with its version and with torch's.
 _NOISE_WHEN_COUNTED = 256 * KIB
 _ROOM_ENOUGH = TIB
-# Under these a real GPU takes memory that nullcuda does not, and more on one release than another.
-_UNSEEN_MEMORY: frozenset[Doubt] = frozenset({"cudnn", "unimplemented"})
 # glibc would raise this as it goes, and then keep freed tensors resident.
 _GIVE_BACK_FREED_BLOCKS = {"MALLOC_MMAP_THRESHOLD_": str(128 * KIB)}
 
@@ -43,10 +41,8 @@ class PeakFigures:
     """Of any process."""
     ran_out_on: str | None = None
     """The device whose memory it ran out of, if only after the steps that the figure is for."""
-
-    @property
-    def has_unseen_memory(self) -> bool:
-        return not _UNSEEN_MEMORY.isdisjoint(self.doubts)
+    unseen_bytes: float = 0
+    """The most that a real GPU would add to nullcuda's figure, such as cuDNN's workspace."""
 
 
 def measure_peak(measurer: Measurer, request: Request) -> Estimate | Unmeasured:
@@ -71,8 +67,9 @@ def measure_need(measurer: Measurer, request: Request) -> PeakFigures | Unmeasur
         roomy = measure_peaks(measurer, dataclasses.replace(request, capacity=_ROOM_ENOUGH))
         if isinstance(roomy, PeakFigures):
             peaks = dataclasses.replace(roomy, ran_out_on=peaks.ran_out_on)
-    if isinstance(peaks, PeakFigures) and peaks.has_unseen_memory:
-        return dataclasses.replace(peaks, work=dataclasses.replace(peaks.work, high=math.inf))
+    if isinstance(peaks, PeakFigures) and peaks.unseen_bytes:
+        work = dataclasses.replace(peaks.work, high=peaks.work.high + peaks.unseen_bytes)
+        return dataclasses.replace(peaks, work=work)
     return peaks
 
 
@@ -96,7 +93,10 @@ def _peaks_of_steps(measurer: Measurer, request: Request) -> PeakFigures | Unmea
     resident = max(profile.resident for profile in profiles)
     doubts = tuple(sorted({doubt for profile in profiles for doubt in profile.doubts}))
     work = Estimate.around(highest.peak.allocated, noise)
-    return PeakFigures(work, resident, stepping, doubts, stepping.ran_out_on)
+    most = max(profile.peak.allocated + profile.convolution_workspace[1] for profile in profiles)
+    # A call that failed may have sent the program another way.
+    unseen = math.inf if "unimplemented" in doubts else most - highest.peak.allocated
+    return PeakFigures(work, resident, stepping, doubts, stepping.ran_out_on, unseen)
 
 
 def _ran_out_of(job: AnyRunner) -> Resource | None:
