@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+from contextlib import suppress
 from pathlib import Path
 
 from torchleak.cli.console import notify, show
@@ -20,10 +21,12 @@ from torchleak.cli.verdicts import (
     show_workload_output,
     trace_path,
 )
+from torchleak.environments.external import interpreter_build
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.results import Result
 from torchleak.measuring.trace_file import encode_trace
 from torchleak.report.finding import as_json, record_lines
+from torchleak.support.errors import Unavailable
 from torchleak.support.files import write_atomically
 from torchleak.trace.outcomes import exit_code
 
@@ -45,7 +48,11 @@ def run(options: argparse.Namespace) -> int:
         request = dataclasses.replace(request, segments=True)
     saved = trace_path(options)
     archive = open_archive(options, request.target)
-    with Measurer(read_torch(options)) as measurer:
+    torch = read_torch(options)
+    if options.python and isinstance(torch, Path) and not request.settings():
+        with suppress(Unavailable):  # the check says why, in its verdict
+            torch = interpreter_build(torch)
+    with Measurer(torch) as measurer:
         result = measurer.verdict(request)
     archive.keep(result.record)
     show_workload_output(result, request.target)

@@ -14,7 +14,7 @@ from torchleak.cli.verdicts import mask_for
 from torchleak.measuring.measurer import Torch
 from torchleak.measuring.request import Request
 from torchleak.protocol.gpus import MOST_GPUS
-from torchleak.releases.spec import parse_version
+from torchleak.releases.spec import parse_torch
 from torchleak.releases.table import newest
 from torchleak.support.errors import UsageError
 from torchleak.support.units import MIB, parse_bytes
@@ -138,8 +138,8 @@ def add_torch_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_mutually_exclusive_group()
     group.add_argument(
         "--torch",
-        metavar="VERSION",
-        help="a release (default: the active interpreter's torch, else the newest)",
+        metavar="VERSION|WHEEL",
+        help="a release or a wheel (default: the active interpreter's torch, else the newest)",
     )
     group.add_argument("--python", metavar="PATH", help="an interpreter that already has torch")
 
@@ -176,15 +176,15 @@ def read_request(options: argparse.Namespace) -> Request:
 
 def read_torch(options: argparse.Namespace) -> Torch:
     if options.torch is not None:
-        return parse_version(options.torch)
+        return parse_torch(options.torch)
     if options.python is not None:
-        return _find_python(options.python)
+        return find_python(options.python)
     if options.target is None:
         return python_of(options.script_arguments[0])
     return _active_python() or newest()
 
 
-def _find_python(text: str) -> Path:
+def find_python(text: str) -> Path:
     path = Path(text).expanduser()
     found = shutil.which(path / "bin" / "python" if path.is_dir() else os.path.expanduser(text))
     if not found:

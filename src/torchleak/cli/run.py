@@ -7,10 +7,12 @@ from pathlib import Path
 
 from torchleak.cli.console import notify, out, print_json, say, show
 from torchleak.cli.folders import add_results_option, add_site_option
-from torchleak.cli.options import add_machine_option, positive_seconds
+from torchleak.cli.options import add_machine_option, find_python, positive_seconds
+from torchleak.environments.external import interpreter_build
 from torchleak.measuring.archive import Archive
 from torchleak.records.machine import chosen_name
-from torchleak.releases.spec import parse_spec
+from torchleak.releases.builds import Build
+from torchleak.releases.spec import parse_torches
 from torchleak.report.sweep import (
     machines_of,
     plan_summary,
@@ -43,8 +45,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--torch",
         metavar="SPEC",
-        help="2.5.1, a comma list, 2.1..2.6, '>=2.1,<2.6', latest or all "
-        f"(default: {','.join(default_releases())})",
+        help="2.5.1, a comma list, 2.1..2.6, '>=2.1,<2.6', latest or all; an item may be a "
+        f"wheel (default: {','.join(default_releases())})",
+    )
+    add(
+        "--python",
+        dest="pythons",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="an interpreter whose torch is measured under its own version; repeatable",
     )
     add(
         "--device",
@@ -101,7 +111,7 @@ def run(options: argparse.Namespace) -> int:
     if options.slurm and options.executor != "slurm":
         raise UsageError("--slurm has no effect on a local run. Add --executor slurm.")
     scope = _read_scope(options)
-    releases = default_releases() if options.torch is None else parse_spec(options.torch)
+    releases = _read_torches(options)
     archive = Archive(options.machine, options.results)
     site = None if options.no_publish else options.html
     _refuse_foreign_folders(archive, site)
@@ -111,7 +121,7 @@ def run(options: argparse.Namespace) -> int:
     )
     releases = shard_of(releases, *options.shard)
     if options.executor == "slurm":
-        plans = _on_slurm(archive, releases, order, options)
+        plans = _on_slurm(archive, list(map(str, releases)), order, options)
     else:
         plans = plan_releases(archive, releases, scope)
         notify(plan_summary(plans, archive.machine))
@@ -134,6 +144,26 @@ def run(options: argparse.Namespace) -> int:
         _say_where(archive, plans, page, options)
     _fail_if_unfinished(plans)
     return 0
+
+
+def _read_torches(options: argparse.Namespace) -> list[str | Build]:
+    if options.torch is None and not options.pythons:
+        return [*default_releases()]
+    torches = [] if options.torch is None else parse_torches(options.torch)
+    torches += [interpreter_build(find_python(text)) for text in options.pythons]
+    builds: dict[str, Build] = {}
+    for build in (each for each in torches if isinstance(each, Build)):
+        if (first := builds.setdefault(build.version, build)).id != build.id:
+            raise UsageError(
+                f"{first.source} and {build.source} are two builds of {build.version}, and only "
+                "one can be stored under it. Measure one, or set them against each other with "
+                "`torchleak compare A B TARGET`."
+            )
+    if builds and options.executor == "slurm":
+        raise UsageError(
+            "--executor slurm takes official releases. For a build, run this command in a job."
+        )
+    return [*(each for each in torches if isinstance(each, str)), *builds.values()]
 
 
 def _on_slurm(
@@ -174,7 +204,7 @@ def _say_where(
 
 
 def _is_bare_run(options: argparse.Namespace) -> bool:
-    return options.torch is None and not options.scenarios
+    return options.torch is None and not (options.scenarios or options.pythons)
 
 
 def _read_scope(options: argparse.Namespace) -> Scope:

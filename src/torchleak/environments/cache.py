@@ -15,8 +15,9 @@ from pathlib import Path
 
 from torchleak.environments import budget, companions, store
 from torchleak.environments.gpu_driver import why_cuda_is_absent
-from torchleak.environments.interpreter import Build, Interpreter, loader_variables
+from torchleak.environments.interpreter import Install, Interpreter, loader_variables
 from torchleak.environments.store import CacheEntry, Manifest
+from torchleak.releases.builds import Build
 from torchleak.releases.spec import parse_version
 from torchleak.releases.table import this_platform, version_key, wheel_pythons
 from torchleak.support.errors import TorchleakError, Unavailable, UsageError
@@ -28,29 +29,36 @@ _over_budget = threading.Event()
 
 @contextmanager
 def use_environment(
-    version: str,
+    torch: str | Build,
     device: str = "cpu",
     *,
     python: str | None = None,
     numpy: str | None = None,
     requirements: Sequence[str] = (),
 ) -> Iterator[Interpreter]:
-    """An interpreter with this release, built if need be and kept from eviction meanwhile.
+    """An interpreter with this torch, built if need be and kept from eviction meanwhile.
 
     `python` ("3.9") and `numpy` (an exact version) override the defaults.
     """
-    version = parse_version(version)
+    if isinstance(torch, Build) and not torch.is_wheel:
+        with use_extras(Interpreter(Path(torch.source)), requirements) as interpreter:
+            yield interpreter
+        return
+    torch = parse_version(torch) if isinstance(torch, str) else torch
+    version = str(torch)
     _check_form("Python", python, r"3\.[0-9]{1,2}", "3.11")
     _check_form("numpy", numpy, r"[0-9]{1,3}(\.[0-9]{1,3}){2}", "1.26.4")
-    build = _choose_build(version, device)
-    python = python or _python_for(version, requirements)
+    build = _choose_build(torch, device)
+    if isinstance(torch, str):
+        python = python or _python_for(version, requirements)
     with ExitStack() as held:
-        entry = _entry(version, build, python)
-        fill = partial(_build_release, entry, version, build, python)
+        entry = _entry(torch, build, python)
+        fill = partial(_build_release, entry, torch, build, python)
         manifest = held.enter_context(_use(entry, f"torch {version}", fill))
         if numpy and manifest.packages.get("numpy") != numpy:
             requirements = [*requirements, f"numpy=={numpy}"]
-        interpreter = Interpreter(entry.python, build, version, loader_variables(version))
+        variables = loader_variables(version)
+        interpreter = Interpreter(entry.python, build, version, variables, manifest=manifest)
         if requirements:
             identity = (manifest.python, build, sorted(manifest.packages.items()))
             interpreter = held.enter_context(
@@ -108,14 +116,16 @@ def _check_form(name: str, version: str | None, pattern: str, example: str) -> N
         raise UsageError(f"{version[:60]!r} is not a {name} version. Write it like {example}.")
 
 
-def _choose_build(version: str, device: str, *, announce: bool = True) -> Build:
+def _choose_build(version: str | Build, device: str, *, announce: bool = True) -> Install:
     forced = os.environ.get("TORCHLEAK_FULL_INSTALL", "").lower() not in ("", "0", "false", "no")
     may_use_gpu = device == "cuda" or (device == "auto" and not why_cuda_is_absent(version))
+    if isinstance(version, Build) and version.runtime == "cpu":
+        return "full"
     if forced or may_use_gpu or this_platform() != "linux-x86_64":
         return "full"
     if _entry(version, "lean").manifest():
         return "lean"
-    if companions.carries_cuda(version):  # a full one differs only in the room that it takes
+    if companions.carries_cuda(str(version)):  # a full one differs only in the room that it takes
         return "full" if _entry(version, "full").manifest() else "lean"
     from torchleak.environments.standins import find_compiler
 
@@ -148,7 +158,10 @@ def _python_for(version: str, requirements: Sequence[str]) -> str | None:
     return None
 
 
-def _entry(version: str, build: Build, python: str | None = None) -> CacheEntry:
+def _entry(version: str | Build, build: Install, python: str | None = None) -> CacheEntry:
+    if isinstance(version, Build):  # its wheel leaves no choice of Python
+        pythons = version.pythons or ()
+        return CacheEntry("envs", "-".join([str(version), version.id, build, *pythons]))
     default = CacheEntry("envs", f"{version}-{build}")
     if python is None:
         return default
@@ -161,7 +174,9 @@ def _entry(version: str, build: Build, python: str | None = None) -> CacheEntry:
     return default if is_first_choice and not special.manifest() else special
 
 
-def _build_release(entry: CacheEntry, version: str, build: Build, python: str | None) -> Manifest:
+def _build_release(
+    entry: CacheEntry, version: str | Build, build: Install, python: str | None
+) -> Manifest:
     from torchleak.environments.build import build_environment
 
     return build_environment(entry, version, build, python)

@@ -5,6 +5,8 @@ import functools
 import re
 from pathlib import Path
 
+from torchleak.releases.builds import Build
+
 # Linux, or a container that was given a GPU; and WSL.
 _NVIDIA_DEVICE_FILES = (Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/libcuda.so.1"))
 # The kernel's, so it shows in every container. The device files may come only with the first use.
@@ -27,10 +29,17 @@ def may_have_cuda() -> bool:
     return has_nvidia_driver() or _ROCM_DRIVER_FILE.exists()
 
 
-def why_cuda_is_absent(release: str | None) -> str | None:
-    """For an official release, or with None for the user's own build."""
+def why_cuda_is_absent(release: str | Build | None) -> str | None:
+    """None is an interpreter whose torch is not known yet."""
     if not may_have_cuda():
         return "this machine has no NVIDIA or ROCm driver; --device nullcuda needs no GPU"
+    if isinstance(release, Build):
+        is_for_cpu = release.runtime == "cpu"
+        return (
+            f"torch {release} is built for no GPU"
+            if is_for_cpu
+            else why_driver_is_too_old(str(release))
+        )
     if release and not has_nvidia_driver():
         return f"the official torch {release} is not built for ROCm; name your own with --python"
     return why_driver_is_too_old(release) if release else None

@@ -6,23 +6,25 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from torchleak.environments.store import Manifest
 from torchleak.releases.table import version_key
 
-Build = Literal["lean", "full", "external"]
+Install = Literal["lean", "full", "external"]
 
 
 @dataclass(frozen=True)
 class Interpreter:
     executable: Path
-    build: Build = "external"
+    build: Install = "external"
     release: str | None = None
-    """The official release that torchleak installed here; None for a user's own interpreter."""
+    """The version that torchleak installed here; None for a user's own interpreter."""
     environment: Mapping[str, str] = field(default_factory=dict)
     """Variables that it must be started with."""
     package_dirs: tuple[Path, ...] = ()
     """Folders of extra packages, appended to `sys.path` so that they never shadow its torch."""
     extras: Mapping[str, str] = field(default_factory=dict)
     """The version of each package in those folders."""
+    manifest: Manifest | None = field(default=None, compare=False)
 
 
 def loader_variables(release: str) -> dict[str, str]:

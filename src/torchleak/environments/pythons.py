@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from torchleak.environments.installer import run_uv
+from torchleak.releases.builds import Build
 from torchleak.releases.table import (
     newest,
     this_platform,
@@ -24,11 +25,14 @@ _OLDEST_MEASURABLE = (3, 8)
 _SECONDS = 120
 
 
-def choose_python(version: str, wanted: str | None = None) -> tuple[str, Path]:
-    """The minor version and path of the Python to install this torch release on."""
-    if cause := why_system_is_too_old(version):
+def choose_python(version: str | Build, wanted: str | None = None) -> tuple[str, Path]:
+    """The minor version and path of the Python to install this torch on."""
+    if isinstance(version, Build):
+        minors = by_preference(version.pythons or [wanted or PREFERRED])
+    elif cause := why_system_is_too_old(version):
         raise Unavailable(f"{cause}. The newest release that installs here is {newest()}.")
-    minors = by_preference(wheel_pythons(version))
+    else:
+        minors = by_preference(wheel_pythons(version))
     if not minors:
         raise Unavailable(
             f"torch {version} has no wheel for {this_platform()}. Choose another release."

@@ -40,6 +40,9 @@ class Manifest:
     build: str = ""
     shadows: bool = False
     """Whether an overlay replaces packages of the environment under it."""
+    reported: str = ""
+    """A wheel's `torch.__version__`, which need not be the version in its name."""
+    commit: str = ""
 
 
 @dataclass(frozen=True)

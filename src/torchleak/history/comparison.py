@@ -9,6 +9,7 @@ from torchleak.history.entries import by_series, cost_timeline
 from torchleak.history.machine import Machine
 from torchleak.history.series import ReleaseSeries
 from torchleak.records.model import Timing
+from torchleak.releases.table import is_release
 from torchleak.support.estimate import scatter
 
 _WORTH_MEASURING = ("not measured", "inconclusive", "error")
@@ -33,7 +34,7 @@ class Comparison:
 
 
 def compare(machine: Machine, before: str, after: str) -> Comparison:
-    had, has = ({s.device for s in machine.series if r in s.verdicts} for r in (before, after))
+    had, has = ({s.device for s in machine.series if r in s.all_records} for r in (before, after))
     return Comparison(
         machine,
         {
@@ -42,7 +43,11 @@ def compare(machine: Machine, before: str, after: str) -> Comparison:
             if series.device in had & has
         },
         [device for device in machine.devices if device not in had & has],
-        [each for own in by_series(machine.timings) for each in _cost_changes(own, before, after)],
+        [
+            each
+            for own in by_series(machine.all_timings)
+            for each in _cost_changes(own, before, after)
+        ],
     )
 
 
@@ -80,6 +85,6 @@ def _cost_changes(
 ) -> Iterator[tuple[Timing, Change]]:
     for timeline in (cost_timeline(own, "time"), cost_timeline(own, "peak")):
         if (old := timeline.get(before)) and (new := timeline.get(after)):
-            values = [estimate.value for estimate in estimates_in(timeline).values()]
+            values = [e.value for name, e in estimates_in(timeline).items() if is_release(name)]
             gap = scatter(values) if new.metric == "time" else 0.0
             yield own[0], Change(old.held_against([new], gap=gap), new.held_against([old], gap=gap))

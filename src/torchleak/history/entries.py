@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping
 from msgspec.structs import replace
 
 from torchleak.history.observation import Metric, Observation
-from torchleak.records.model import TIMING_METHOD, Entry, Timing, best
+from torchleak.records.model import TIMING_METHOD, Entry, Timing, best, of_latest_builds
+from torchleak.releases.builds import build_version
 from torchleak.releases.table import is_release
 from torchleak.targets.target import DEVICES, Target
 from torchleak.trace.outcomes import METHOD
@@ -31,8 +32,10 @@ def converted(entry: Entry, targets: Mapping[str, Target]) -> Entry:
 
 def why_left_out(entry: Entry, targets: Mapping[str, Target]) -> str | None:
     """None if it belongs in the history of today's catalogue."""
-    if entry.settings or entry.build == "external" or not is_release(entry.torch or ""):
-        return "not of an official release under the standard settings"
+    version = entry.torch or ""
+    is_named = build_version(version) == version if entry.build_id else is_release(version)
+    if not (entry.is_standard and is_named):
+        return "not of a known torch under the standard settings"
     is_timing = isinstance(entry, Timing)
     if entry.method != (TIMING_METHOD if is_timing else METHOD):
         return "stale, from another measuring method"
@@ -52,7 +55,7 @@ def comparable(entries: Iterable[Entry], targets: Mapping[str, Target]) -> list[
 
     A scenario's timings without an anchor stand only until it has one with an anchor.
     """
-    current = (converted(entry, targets) for entry in entries)
+    current = (converted(entry, targets) for entry in of_latest_builds(entries))
     timings = [t for t in current if isinstance(t, Timing) and not why_left_out(t, targets)]
     anchored = {timing.scenario for timing in timings if timing.anchor_seconds}
     chosen: list[Timing] = []

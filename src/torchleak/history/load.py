@@ -10,10 +10,10 @@ from torchleak.history.machine import Machine
 from torchleak.history.series import ReleaseSeries
 from torchleak.records.hardware import read_description
 from torchleak.records.machine import machine_name
-from torchleak.records.model import Entry, Record, Timing, best
+from torchleak.records.model import Entry, Record, Timing, best, of_latest_builds
 from torchleak.records.ownership import is_foreign
 from torchleak.records.store import RecordStore
-from torchleak.releases.table import all_releases, version_key
+from torchleak.releases.table import all_releases, version_order
 from torchleak.support.errors import UsageError
 from torchleak.support.paths import results_dir, suite_dir
 from torchleak.targets.catalogue import IMPORT_TORCH, catalogue
@@ -54,7 +54,11 @@ def load_history(results: Path | None = None, *, own: Path | None = None) -> His
         loaded = [store.load(name) for store in stores]
         if len(loaded) > 1 and all(loaded):
             notes.append(f"{name}: your results and the shipped results share this name: joined.")
-        current, left_out = _sift([converted(e, targets) for part in loaded for e in part], targets)
+        stored = [converted(entry, targets) for part in loaded for entry in part]
+        current, left_out = _sift(latest := of_latest_builds(stored), targets)
+        gone = {(e.torch, e.build_id) for e in stored} - {(e.torch, e.build_id) for e in latest}
+        for version in sorted({version for version, build in gone if version and build}):
+            notes.append(f"{name}: of the builds called {version}, the last one measured counts.")
         if left_out:
             why = "; ".join(f"{count:,} {reason}" for reason, count in left_out.items())
             notes.append(f"{name}: records left out: {why}. `torchleak run` measures afresh.")
@@ -64,7 +68,7 @@ def load_history(results: Path | None = None, *, own: Path | None = None) -> His
             hardware = next(filter(None, described), {})
             machines.append(Machine(name, is_yours, hardware, *_arrange(current, targets)))
             timed = {e.key[:4] for e in current if isinstance(e, Timing) and e.has_value}
-            if apart := timed - {timing.key[:4] for timing in machines[-1].timings}:
+            if apart := timed - {timing.key[:4] for timing in machines[-1].all_timings}:
                 notes.append(
                     f"{name}: {len(apart):,} timings do not compare with the newer ones, and are "
                     "left out. `torchleak run --timings-only` takes them again."
@@ -89,9 +93,9 @@ def _sift(entries: list[Entry], targets: Mapping[str, Target]) -> tuple[list[Ent
 def _arrange(
     entries: list[Entry], targets: Mapping[str, Target]
 ) -> tuple[list[ReleaseSeries], list[Timing]]:
-    entries = sorted(entries, key=lambda entry: version_key(entry.torch or ""))
     known = {release.version for release in all_releases()} | {e.torch or "" for e in entries}
-    positions = {release: n for n, release in enumerate(sorted(known, key=version_key))}
+    positions = {release: n for n, release in enumerate(sorted(known, key=version_order))}
+    entries = sorted(entries, key=lambda entry: positions[entry.torch or ""])
     grouped: defaultdict[tuple[str, str | None, str], dict[str, Record]] = defaultdict(dict)
     for key, record in best(entries, Record).items():
         grouped[key.scenario, key.variant, key.device][key.torch or ""] = record

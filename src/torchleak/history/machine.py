@@ -9,7 +9,7 @@ from typing import Any, Literal
 from torchleak.history.observation import Observation
 from torchleak.history.series import ReleaseSeries
 from torchleak.records.model import Record, Timing
-from torchleak.releases.table import all_releases, version_key
+from torchleak.releases.table import all_releases, version_key, version_order
 from torchleak.targets.target import DEVICES, Target
 
 # A control shares a rise of N times if it rose by N to this power.
@@ -89,8 +89,20 @@ class Machine:
     hardware: Mapping[str, Any]
     series: Sequence[ReleaseSeries]
     """Every variant of the catalogue on each device that was used, measured or not."""
-    timings: Sequence[Timing]
-    """Oldest release first."""
+    all_timings: Sequence[Timing]
+    """Oldest release or build first."""
+
+    @cached_property
+    def timings(self) -> Sequence[Timing]:
+        """Of official releases."""
+        return [timing for timing in self.all_timings if not timing.build_id]
+
+    @cached_property
+    def builds(self) -> list[str]:
+        """The versions of what was measured and is no official release."""
+        records = (record for series in self.series for record in series.all_records.values())
+        own = {e.torch for e in (*records, *self.all_timings) if e.torch and e.build_id}
+        return sorted(own, key=version_order)
 
     @cached_property
     def records(self) -> list[Record]:
@@ -179,7 +191,7 @@ class Machine:
         measured, covers = _known_on(release, cases), claim.covers(release)
         if covers != "unknown":
             return KnownClaim(claim, "claimed" if covers == "yes" else "other_releases", measured)
-        records = filter(None, (series.records.get(release) for series in cases))
+        records = filter(None, (series.all_records.get(release) for series in cases))
         lacks_api = any(record.details.get("lacks_api") for record in records)
         is_shown = any(series.on(release).fault for series in cases)
         is_absent = any(s.spans for s in cases) and not is_shown and bool(measured or lacks_api)

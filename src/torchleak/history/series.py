@@ -17,12 +17,21 @@ class ReleaseSeries:
     target: Target
     variant: str | None
     device: str
-    records: Mapping[str, Record]
-    """By release, oldest first."""
+    all_records: Mapping[str, Record]
+    """By release or build, oldest first."""
     positions: Mapping[str, int]
     """Every known release's place in line, measured or not."""
-    timings: Sequence[Timing]
-    """Oldest release first."""
+    all_timings: Sequence[Timing]
+    """Oldest first."""
+
+    @cached_property
+    def records(self) -> Mapping[str, Record]:
+        """Of official releases. Other builds can be asked about, but start and end no span."""
+        return {name: record for name, record in self.all_records.items() if not record.build_id}
+
+    @cached_property
+    def timings(self) -> Sequence[Timing]:
+        return [timing for timing in self.all_timings if not timing.build_id]
 
     @property
     def name(self) -> str:
@@ -42,7 +51,7 @@ class ReleaseSeries:
 
     @property
     def is_measured(self) -> bool:
-        return bool(self.records or self.costs)
+        return bool(self.all_records or self.costs)
 
     @cached_property
     def cases(self) -> list[str]:
@@ -91,10 +100,20 @@ class ReleaseSeries:
     def verdict_on(self, release: str) -> Observation:
         cannot_run = self.device == "nullcuda" and is_too_old(release)
         missing = "unsupported" if cannot_run else "not measured"
-        return self.verdicts.get(release) or Observation(missing, release=release)
+        record = self.all_records.get(release)
+        return self.verdicts.get(release) or (
+            observe(record) if record else Observation(missing, release=release)
+        )
 
     def cost_on(self, release: str) -> Observation:
-        return self.costs.get(release) or Observation("not timed", release=release)
+        """A build is held against the releases before it."""
+        costs, own = self.costs, [t for t in self.all_timings if t.build_id and t.torch == release]
+        if own and self.metric != "leak":
+            place = self.positions[release]
+            earlier = [t for t in self.timings if self.positions[t.torch or ""] < place]
+            timeline = cost_timeline([*earlier, *own], self.metric)
+            costs = against_earlier(timeline, LEAST_RISE[self.metric])
+        return costs.get(release) or Observation("not timed", release=release)
 
     def on(self, release: str) -> Observation:
         """What is known of its own fault. A leak shows even where that is a time or a peak."""

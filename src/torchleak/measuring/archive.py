@@ -24,7 +24,7 @@ class Archive:
     def __init__(self, machine: str | None = None, results: Path | None = None) -> None:
         self.machine = machine_name(machine)
         self.history = RecordStore(results or results_dir())
-        """Standard measurements of the catalogue on official releases."""
+        """Standard measurements of the catalogue."""
         self._private = RecordStore(cache_dir() / "records", shares_root=True)
 
     def keep(self, entry: Entry) -> None:
@@ -59,7 +59,7 @@ class Archive:
         return [*self.history.load(self.machine, release), *(e for e in private if e.settings)]
 
     def _store_for(self, entry: Entry) -> RecordStore:
-        return self._private if entry.settings or entry.build == "external" else self.history
+        return self.history if entry.is_standard else self._private
 
 
 class LenientArchive(Archive):

@@ -9,6 +9,7 @@ from torchleak.measuring.runner import AnyRunner
 from torchleak.probe.libc import IS_DARWIN
 from torchleak.protocol.gpus import on_one_machine
 from torchleak.protocol.messages import AskedForCuda, Environment, OnDevice, PlaysRank, StartedCuda
+from torchleak.releases.builds import Build
 
 
 def device_used(job: AnyRunner, pids: Collection[int] = ()) -> str:
@@ -67,7 +68,7 @@ def _about_ranks(job: AnyRunner) -> Iterator[str]:
         )
 
 
-def why_unsupported(request: Request, release: str | None) -> str | None:
+def why_unsupported(request: Request, release: str | Build | None) -> str | None:
     """As far as can be told without installing anything. The probe has the last word."""
     target, device = request.target, request.device
     if not target.role_on(device):
@@ -75,9 +76,13 @@ def why_unsupported(request: Request, release: str | None) -> str | None:
     return why_absent(device, release)
 
 
-def why_absent(device: str, release: str | None = None) -> str | None:
+def why_absent(device: str, release: str | Build | None = None) -> str | None:
     if device == "mps" and not IS_DARWIN:
         return "mps is absent: it needs a Mac"
     if device == "cuda" and (reason := why_cuda_is_absent(release)):
         return f"cuda is absent: {reason}"
-    return nullcuda.why_unavailable(release) if device == "nullcuda" else None
+    if device != "nullcuda":
+        return None
+    if isinstance(release, Build) and release.runtime in ("cpu", "rocm"):
+        return f"nullcuda needs a CUDA build of torch, and {release} is none"
+    return nullcuda.why_unavailable(str(release) if release else None)

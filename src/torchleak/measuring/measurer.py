@@ -31,14 +31,15 @@ from torchleak.measuring.runner import AnyRunner, Runner
 from torchleak.measuring.verdict_rule import VerdictRule
 from torchleak.protocol.jobs import Guard, Job, Measure, Prepare, Task
 from torchleak.protocol.messages import Environment, Hello, Segments
+from torchleak.releases.builds import Build
 from torchleak.support.errors import Unavailable
 from torchleak.support.progress import log
 from torchleak.targets.catalogue import IMPORT_TORCH
 from torchleak.trace.steps import Identity, StepKind
 from torchleak.verdict.judge import judge
 
-Torch = str | Path
-"""A release's version, or the path of a user's own interpreter."""
+Torch = str | Build | Path
+"""A release's version, another build, or an interpreter whose results join no history."""
 
 
 class Measurer(AbstractContextManager["Measurer"]):
@@ -47,7 +48,9 @@ class Measurer(AbstractContextManager["Measurer"]):
     def __init__(self, torch: Torch, python: str | None = None, numpy: str | None = None) -> None:
         """`python` and `numpy` depart from a release's standard environment."""
         self._torch = torch
-        self.release = torch if isinstance(torch, str) else None
+        self._known = None if isinstance(torch, Path) else torch
+        self.release = str(self._known) if self._known else None
+        """The version that it is stored under."""
         self._overrides = (
             {"python": python, "numpy": numpy} if self.release else {"executable": str(torch)}
         )
@@ -113,11 +116,12 @@ class Measurer(AbstractContextManager["Measurer"]):
             "python": found and found.python,
             "numpy": found and found.numpy,
             "build": interpreter.build,
+            "build_id": self._torch.id if isinstance(self._torch, Build) else "",
         }
 
     def interpreter(self, request: Request) -> Interpreter:
         """Installed if need be. Raises Unavailable, and does not try a failed install again."""
-        if reason := why_unsupported(request, self.release):
+        if reason := why_unsupported(request, self._known):
             raise Unavailable(reason)
         device, requirements = request.device, request.target.requirements
         if (device, requirements) not in self._interpreters:
@@ -195,7 +199,8 @@ class Measurer(AbstractContextManager["Measurer"]):
             return
         self._environments[interpreter.executable] = runner.last(Environment)
         for found in runner.all(Environment):
-            if self.release and found.torch.partition("+")[0] != self.release:
+            wanted = (interpreter.manifest and interpreter.manifest.reported) or interpreter.release
+            if wanted and wanted not in (found.torch, found.torch.partition("+")[0]):
                 way_out = (
                     "start the program as `python -m MODULE`, and name its packages with --with"
                     if target.kind == "command"

@@ -49,12 +49,19 @@ class Entry(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=True, tag_f
     python: str | None = None
     numpy: str | None = None
     build: str | None = None
+    build_id: str = ""
+    """Of a build that is no official release."""
     os: str = ""
     reason: str = ""
 
     @property
     def key(self) -> Key:
         return Key._make(getattr(self, name) for name in Key._fields)
+
+    @property
+    def is_standard(self) -> bool:
+        """Under the standard conditions, and of a torch that can be told from every other."""
+        return not self.settings and (self.build != "external" or bool(self.build_id))
 
     @property
     def has_value(self) -> bool:
@@ -170,3 +177,11 @@ def best(entries: Iterable[Entry], kind: type[E]) -> dict[Key, E]:
             if rival is None or (entry.has_value, entry.date) >= (rival.has_value, rival.date):
                 chosen[entry.key] = entry
     return chosen
+
+
+def of_latest_builds(entries: Iterable[E]) -> list[E]:
+    """Where several builds have one version, only the one that was measured last counts."""
+    entries = list(entries)
+    of_builds = sorted((entry for entry in entries if entry.build_id), key=lambda e: e.date)
+    latest = {(entry.torch, entry.settings): entry.build_id for entry in of_builds}
+    return [e for e in entries if e.build_id == latest.get((e.torch, e.settings), "")]

@@ -1,7 +1,9 @@
-"""Reading which releases the user means. What comes out is always three plain numbers."""
+"""Reading which releases the user means. A release is always three plain numbers."""
 
+import os
 import re
 
+from torchleak.releases.builds import Build, names_a_wheel, wheel_build
 from torchleak.releases.table import (
     all_releases,
     available_versions,
@@ -20,6 +22,20 @@ _FORMS = "2.5.1, 2.5, a comma list, 2.1..2.6, '>=2.1,<2.6', latest or all"
 def parse_version(text: str) -> str:
     """Exactly one release: `2.5.1`, `v2.5.1`, `2.5` (its newest patch) or `latest`."""
     return _named_by(text, "2.5.1, 2.5 or latest")[-1]
+
+
+def parse_torch(text: str) -> str | Build:
+    """One release, or a wheel."""
+    return wheel_build(text) if names_a_wheel(text) else parse_version(text)
+
+
+def parse_torches(text: str) -> list[str | Build]:
+    """A SPEC in which items may be wheels. Those come last."""
+    is_one_wheel = names_a_wheel(text) and os.path.isfile(text)  # its folder may have a comma
+    items = [text] if is_one_wheel else text.split(",")
+    wheels = [wheel_build(item) for item in items if names_a_wheel(item)]
+    rest = ",".join(item for item in items if not names_a_wheel(item))
+    return [*(parse_spec(rest) if rest.strip(", ") or not wheels else ()), *wheels]
 
 
 def parse_spec(text: str) -> list[str]:
@@ -97,8 +113,8 @@ def _named_by(text: str, forms: str) -> list[str]:
     if not match:
         if re.match(r"v?[0-9.]+(\+|a[0-9]|rc[0-9]|dev)", name):
             raise UsageError(
-                f"{_quoted(text)} is not an official release. To measure another build, install it "
-                "yourself and give its interpreter to `check --python`."
+                f"{_quoted(text)} is not an official release. For another build, give its wheel "
+                "to --torch, or its interpreter to --python."
             )
         raise UsageError(f"{_quoted(text)} is not a torch release. Write {forms}.")
     numbers = tuple(int(part) for part in match.groups() if part)

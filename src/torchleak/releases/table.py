@@ -10,6 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from packaging.version import Version
 
 TABLE_FILE = Path(__file__).with_name("releases.json")
 
@@ -29,7 +33,16 @@ def is_release(text: str) -> bool:
 
 
 def version_key(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in version.split("."))
+    """The numbers that it begins with: `2.17.0rc1` gives those of 2.17.0."""
+    numbers = re.match(r"[0-9]+(\.[0-9]+)*", version)
+    return tuple(map(int, numbers[0].split("."))) if numbers else ()
+
+
+def version_order(version: str) -> "Version":
+    """Sorts builds among releases: a nightly, a candidate, the release, then its `+cpu`."""
+    from packaging.version import Version  # slow to import, seldom needed
+
+    return Version(version)
 
 
 def this_platform() -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from torchleak.measuring.measurer import Measurer
+from torchleak.measuring.measurer import Measurer, Torch
 from torchleak.measuring.process_tree import default_memory_cap
 from torchleak.measuring.request import Request
 from torchleak.measuring.results import Result
@@ -44,7 +44,7 @@ def default_jobs() -> int:
 
 
 def judge_all(
-    release: str, requests: Sequence[Request], jobs: int
+    release: Torch, requests: Sequence[Request], jobs: int
 ) -> Generator[Record, None, None]:
     """The records in the order in which they finish."""
     alone = [request for request in requests if request.device in _ONE_AT_A_TIME]
@@ -61,7 +61,7 @@ def judge_all(
 
 
 def _judge(
-    release: str, requests: list[Request], jobs: int
+    release: Torch, requests: list[Request], jobs: int
 ) -> Generator[tuple[Request, Result], None, None]:
     # Each device and preload needs a server of its own. Working from both ends of the sorted queue
     # keeps two threads from starting the same ones.

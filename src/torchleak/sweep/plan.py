@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from torchleak.history.entries import Place, comparable
 from torchleak.measuring.archive import Archive
@@ -10,14 +11,17 @@ from torchleak.measuring.devices import why_absent
 from torchleak.measuring.request import Request
 from torchleak.measuring.results import unsupported
 from torchleak.records.machine import operating_system
-from torchleak.records.model import Entry, Key, Record, Timing, best
+from torchleak.records.model import Entry, Key, Record, Timing, best, of_latest_builds
 from torchleak.records.privacy import anonymous
-from torchleak.releases.table import available_versions, newest
+from torchleak.releases.builds import Build
+from torchleak.releases.table import available_versions, newest, version_key
 from torchleak.targets.catalogue import IMPORT_TORCH, catalogue, catalogued
 from torchleak.targets.target import DEVICES, Target
 
 # Far enough apart to differ in their leaks, and all on Python 3.11.
 _EARLIER_DEFAULTS = ("2.1.2", "2.8.0")
+
+T = TypeVar("T", bound=str | Build)
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ class SweepProgress:
 class Plan:
     """One release's share. Results move from the `to_` lists to `entries` as they come."""
 
-    release: str
+    torch: str | Build
     machine: str
     to_judge: list[Request] = field(default_factory=list)
     to_time: list[Request] = field(default_factory=list)
@@ -75,6 +79,10 @@ class Plan:
     """Why the release could not be installed."""
     unfinished: str | None = None
     """Why its job on a cluster was given up."""
+
+    @property
+    def release(self) -> str:
+        return str(self.torch)
 
     @property
     def devices_needed(self) -> list[str]:
@@ -113,12 +121,18 @@ def default_releases() -> list[str]:
     return list(dict.fromkeys([*earlier, newest()]))
 
 
-def default_anchor(releases: Sequence[str]) -> str:
-    """Chosen before sharding, so that shards agree. The middle one has most APIs, old and new."""
-    return releases[len(releases) // 2]
+def default_anchor(torches: Sequence[str | Build]) -> str:
+    """Chosen before sharding, so that shards agree. The middle one has most APIs, old and new.
+
+    It is always an official release, which can be had again when the next one is timed.
+    """
+    if releases := [each for each in torches if isinstance(each, str)]:
+        return releases[len(releases) // 2]
+    earlier = [v for v in available_versions() if version_key(v) <= version_key(str(torches[0]))]
+    return earlier[-1] if earlier else newest()
 
 
-def shard_of(releases: Sequence[str], index: int, count: int) -> list[str]:
+def shard_of(releases: Sequence[T], index: int, count: int) -> list[T]:
     """Every `count`th release, counting from 1, so that every shard gets old releases and new."""
     return list(releases[index - 1 :: count])
 
@@ -132,7 +146,7 @@ def choose_targets(names: Sequence[str]) -> list[Target]:
     ]
 
 
-def this_host(release: str) -> HostFacts:
+def this_host(release: str | Build) -> HostFacts:
     return HostFacts(
         operating_system(), {device: why_absent(device, release) for device in DEVICES}
     )
@@ -140,9 +154,9 @@ def this_host(release: str) -> HostFacts:
 
 def plan_releases(
     archive: Archive,
-    releases: Sequence[str],
+    releases: Sequence[T],
     scope: Scope,
-    host_for: Callable[[str], HostFacts] = this_host,
+    host_for: Callable[[T], HostFacts] = this_host,
 ) -> list[Plan]:
     """Installs nothing."""
     timings = timings_on_scale(archive, scope)
@@ -157,14 +171,19 @@ def timings_on_scale(archive: Archive, scope: Scope) -> dict[Place, Timing]:
 
 
 def _plan_release(
-    archive: Archive, release: str, scope: Scope, host: HostFacts, timings: Mapping[Place, Timing]
+    archive: Archive,
+    torch: str | Build,
+    scope: Scope,
+    host: HostFacts,
+    timings: Mapping[Place, Timing],
 ) -> Plan:
     def counts(entry: Entry) -> bool:
         may_reuse = not scope.again or scope.has_taken(entry)
-        return may_reuse and is_of_this_system(entry, host.system)
+        return may_reuse and is_of_this_system(entry, host.system) and entry.build_id == build_id
 
-    plan = Plan(release, archive.machine)
-    stored = list(filter(counts, archive.resumable(release)))
+    release, build_id = str(torch), torch.id if isinstance(torch, Build) else ""
+    plan = Plan(torch, archive.machine)
+    stored = list(filter(counts, of_latest_builds(archive.resumable(release))))
     records = best(stored, Record)
     plan.known_failures = {_signature(entry) for entry in stored if not entry.has_value}
     absent = {device: host.absent[device] for device in scope.devices or DEVICES}

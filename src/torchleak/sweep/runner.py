@@ -54,9 +54,9 @@ def _measure(
             return
         describe_this_machine(archive.history, archive.machine)
         with _prefetching(following if plan.to_judge else None):
-            yield from judge_all(plan.release, plan.to_judge, order.jobs or default_jobs())
+            yield from judge_all(plan.torch, plan.to_judge, order.jobs or default_jobs())
         if plan.to_time:
-            with Measurer(plan.release) as measurer:
+            with Measurer(plan.torch) as measurer:
                 yield from (timer.timing(measurer, request) for request in plan.to_time)
 
 
@@ -70,7 +70,7 @@ def _install(plan: Plan, held: ExitStack) -> bool:
             missing[device] = missing["cpu"]
             continue
         try:
-            held.enter_context(use_environment(plan.release, device))
+            held.enter_context(use_environment(plan.torch, device))
         except Unavailable as error:
             if str(error) not in missing.values():
                 log.info(f"torch {plan.release} is left out on {device}: {error}")
@@ -90,7 +90,7 @@ def _prefetching(plan: Plan | None) -> Iterator[None]:
     """Waits for the install at the end, so that it cannot disturb the timings that follow."""
     device = plan.devices_needed[0] if plan else "cpu"
     with closing(Prefetcher(device)) as prefetcher:
-        if plan and plan.release not in installed_versions(device):
+        if plan and isinstance(plan.torch, str) and plan.release not in installed_versions(device):
             log.info(f"Installing torch {plan.release} in the background")
             prefetcher.fetch(plan.release)
         yield

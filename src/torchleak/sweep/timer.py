@@ -13,6 +13,7 @@ from torchleak.measuring.peaks import measure_peaks
 from torchleak.measuring.request import Request
 from torchleak.measuring.turns import time_in_turns, why_untimed
 from torchleak.records.model import TIMING_METHOD, Key, Timing
+from torchleak.releases.table import is_release
 from torchleak.support.estimate import Estimate, Unmeasured
 from torchleak.support.progress import OnceLog
 from torchleak.targets.catalogue import IMPORT_TORCH
@@ -85,7 +86,9 @@ class Timer(ExitStack):
 
     def _scale(self, request: Request) -> Timing | None:
         timings = comparable(self._known, {request.target.name: request.target})
-        return first_on_scale(t for t in timings if t.key[:3] == request.key(None)[:3])
+        # A build that was timed alone cannot be had again by its name.
+        anchored = (timing for timing in timings if is_release(timing.anchor or ""))
+        return first_on_scale(t for t in anchored if t.key[:3] == request.key(None)[:3])
 
     @cached_property
     def _known(self) -> list[Timing]:
