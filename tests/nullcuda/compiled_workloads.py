@@ -52,6 +52,15 @@ def case_fusion():
     assert (peak_of(chain, tensor), peak_of(compiled, tensor)) == (12, 4)
 
 
+def case_constants():
+    def masked(tensor):
+        return (tensor @ tensor @ tensor * torch.ones_like(tensor)).sum()
+
+    compiled, tensor = torch.compile(masked), ones(1024, 1024)
+    compiled(tensor)
+    assert peak_of(compiled, tensor) >= 8  # the products would drop out if the mask read 0
+
+
 def case_hand_written():
     assert peak_of(launch, ones(MIB)) == 4
     configs = [triton.Config({"BLOCK": size}) for size in (128, 256)]

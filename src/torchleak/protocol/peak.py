@@ -17,6 +17,8 @@ Doubt = Literal[
     "read_back",
     "value_shapes",
     "cudnn",
+    "cufft",
+    "unsized_workspace",
     "unimplemented",
     "tensors_only",
     "sampled",

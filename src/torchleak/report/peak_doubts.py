@@ -11,6 +11,9 @@ DOUBTS: dict[Doubt, str] = {
     "follows from them is not real",
     "value_shapes": "a shape that depends on values was given its largest size",
     "cudnn": "on a GPU, the workspaces of cuDNN and of libraries like it could raise the peak",
+    "cufft": "on a GPU, cuFFT would add a workspace for its transforms",
+    "unsized_workspace": "on a GPU, a factorisation or a CTC loss would add a workspace, which may "
+    "be several times its input",
     "unimplemented": "it made calls that nullcuda does not implement, and they failed",
     "tensors_only": "on cpu its parts are the tensors that operators return; all else that the "
     "host holds is known only as a total",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Callable
 
-from torchleak.probe.nullcuda import compile_caches, convolutions, kernels
+from torchleak.probe.nullcuda import compile_caches, constants, convolutions, kernels
 from torchleak.probe.nullcuda.runtime import Pretence, has_pretended, runtime, unimplemented_calls
 from torchleak.protocol.jobs import COMPILE_CACHE, Job
 from torchleak.protocol.peak import Doubt
@@ -35,7 +35,12 @@ _NOTES = {
     Pretence.MANAGED_MEMORY: "Managed memory, such as a paged optimizer's state, is not counted: "
     "it moves to the host when a GPU is full.",
 }
-_DOUBTS: dict[Pretence, Doubt] = {Pretence.READ_BACK: "read_back", Pretence.CUDNN: "cudnn"}
+_DOUBTS: dict[Pretence, Doubt] = {
+    Pretence.READ_BACK: "read_back",
+    Pretence.CUDNN: "cudnn",
+    Pretence.CUFFT: "cufft",
+    Pretence.UNSIZED_WORKSPACE: "unsized_workspace",
+}
 
 
 def attach(job: Job, folder: str, on_missed_triton: Callable[[], object]) -> None:
@@ -43,6 +48,7 @@ def attach(job: Job, folder: str, on_missed_triton: Callable[[], object]) -> Non
     if job.device == "nullcuda":
         compile_caches.redirect_to(os.path.join(folder, COMPILE_CACHE))
         kernels.stand_in()
+        constants.fold_on_the_host()
         if job.offers_triton:
             kernels.call_if_triton_is_missed(on_missed_triton)
 
