@@ -167,6 +167,26 @@ def streams_and_pinned_memory():
     assert moved.tolist() == [0, 1, 2, 3]
 
 
+def timing():
+    """It follows `cudnn.benchmark`, which times events too, as DDP does for its statistics."""
+    from torchleak.probe import nullcuda
+
+    torch.distributed.init_process_group(
+        "nccl", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    model = nn.parallel.DistributedDataParallel(nn.Linear(8, 8).cuda())
+    for _ in range(3):
+        model(torch.ones(8, device="cuda")).sum().backward()
+    assert model._get_ddp_logging_data()["avg_forward_compute_time"] == 1_000_000
+    torch.distributed.destroy_process_group()
+    assert "timed CUDA events" not in "".join(nullcuda.notes())
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    end.record()
+    assert start.elapsed_time(end) > 0
+    assert "timed CUDA events" in "".join(nullcuda.notes())
+
+
 def kernels_compiled_at_run_time():
     assert torch.special.i0(torch.ones(8, device="cuda")).lgamma().is_cuda
 
@@ -210,6 +230,7 @@ WORKLOADS = (
     transformer,
     classification,
     streams_and_pinned_memory,
+    timing,
     kernels_compiled_at_run_time,
     profiler,
     memory_history,

@@ -22,7 +22,6 @@ def test_ordinary_cuda_code_runs_with_nothing_unimplemented(real_python):
     assert (report["failures"], report["unimplemented"]) == ({}, [])
     assert "cuDNN" not in "".join(report["notes_at_start"])
     assert "cuDNN took no workspace" in "".join(report["notes"])
-    assert "timed CUDA events" not in "".join(report["notes"])
     assert "read values back" not in "".join(report["notes_at_start"])
     assert "read values back" in "".join(report["notes"])
 

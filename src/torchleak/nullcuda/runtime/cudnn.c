@@ -170,11 +170,9 @@ int cudnnBackendGetAttribute(const struct descriptor *descriptor, enum attribute
     return SUCCESS;
 }
 
-/* Only the search of `cudnn.benchmark` asks, just before it times its plans. */
 int cudnnGetStream(handle cudnn, handle *stream)
 {
     *stream = NULL;
-    nullcuda_begin_search();
     return SUCCESS;
 }
 

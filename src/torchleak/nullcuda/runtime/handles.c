@@ -2,10 +2,11 @@
  * so their handles need no state: each is a fresh number. Trailing parameters that make no
  * difference are left undeclared.
  */
+#define _GNU_SOURCE
 #include "nullcuda.h"
 
+#include <dlfcn.h>
 #include <stdatomic.h>
-#include <stdbool.h>
 #include <string.h>
 
 /* PyTorch tells its own stream ids from pointers by their low bits, so handles look aligned. */
@@ -61,27 +62,20 @@ int cudaStreamAddCallback(handle stream, void (*function)(handle, int, void *), 
     return SUCCESS;
 }
 
-/* A search for the fastest kernel is not the workload's own timing. It ends with its events. */
-static _Thread_local bool is_searching;
-
-void nullcuda_begin_search(void) { is_searching = true; }
-
-int cudaEventDestroy(void)
+/* Timing by torch's CUDA library, as for DDP's statistics or `cudnn.benchmark`, is not the
+ * workload's own. The answer is not 0, because scripts divide by it to print a throughput.
+ */
+static int elapsed_time(float *milliseconds, const void *caller)
 {
-    is_searching = false;
-    return SUCCESS;
-}
-
-/* Not 0, because scripts divide by it to print a throughput. */
-int cudaEventElapsedTime(float *milliseconds)
-{
-    if (!is_searching)
+    Dl_info library;
+    if (!dladdr(caller, &library) || !strstr(library.dli_fname, "libtorch_cuda"))
         nullcuda_pretend(TIMED_EVENTS);
     *milliseconds = 1;
     return SUCCESS;
 }
 
-int cudaEventElapsedTime_v2(float *milliseconds) { return cudaEventElapsedTime(milliseconds); }
+int cudaEventElapsedTime(float *result) { return elapsed_time(result, __builtin_return_address(0)); }
+int cudaEventElapsedTime_v2(float *result) { return elapsed_time(result, __builtin_return_address(0)); }
 
 /* cuBLAS. Its workspaces come from PyTorch's allocator, so they are counted as with a GPU. */
 

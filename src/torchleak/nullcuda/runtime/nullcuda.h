@@ -46,7 +46,6 @@ void nullcuda_read_back(void);
 int nullcuda_launch(void);
 int nullcuda_launch_without_workspace(enum pretence library, size_t most_bytes);
 void nullcuda_note_allocated(unsigned device, size_t bytes);
-void nullcuda_begin_search(void);
 void nullcuda_remember(const void *on_device, const void *bytes, size_t size, enum knowledge known);
 enum knowledge nullcuda_recall(void *bytes, const void *on_device, size_t size);
 void nullcuda_forget(const void *on_device, size_t size);
