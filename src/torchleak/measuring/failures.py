@@ -4,8 +4,11 @@ import signal
 
 from torchleak.answer.reasons import NAME_A_STEP
 from torchleak.measuring.runner import AnyRunner
+from torchleak.probe.nullcuda import limits
 from torchleak.protocol.messages import Environment, Hello, Raised
 from torchleak.support.estimate import Unmeasured
+
+_LAST_CHARACTERS = 2000
 
 
 def uncaught(job: AnyRunner) -> Raised | None:
@@ -25,7 +28,8 @@ def has_failed(job: AnyRunner) -> bool:
 
 
 def failure_of(job: AnyRunner) -> Unmeasured:
-    lack = raised.lack if (raised := uncaught(job)) else None
+    raised = uncaught(job)
+    lack = raised.lack if raised else "device" if exited_on_nullcudas_limit(job) else None
     return Unmeasured("unsupported" if lack else "error", why_it_failed(job), lack)
 
 
@@ -33,6 +37,8 @@ def why_it_failed(job: AnyRunner, steps: int | None = None) -> str:
     """`steps` is how far it got, where that is known."""
     if raised := uncaught(job):
         return raised.reason
+    if reason := exited_on_nullcudas_limit(job):
+        return reason
     when = "" if steps is None else f" after step {steps:,}" if steps else " before its first step"
     is_command = job.request.target.kind == "command"
     subject = "the command" if is_command else "the workload"
@@ -62,6 +68,13 @@ def why_it_failed(job: AnyRunner, steps: int | None = None) -> str:
     if is_command:
         return f"the command exited with code {status}{when}{last_words}"
     return f"the workload ended its own process{when}, with exit code {status}"
+
+
+def exited_on_nullcudas_limit(job: AnyRunner) -> str | None:
+    """Native code may print CUDA's error and exit, with no exception to be seen."""
+    has_exited = job.request.device == "nullcuda" and job.status and not job.killed_for
+    function = limits.named_in(job.output.text()[-_LAST_CHARACTERS:]) if has_exited else None
+    return limits.lacks(function) if function else None
 
 
 def _why_it_stood_still(job: AnyRunner, subject: str, when: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torchleak.answer.fields import answer, details
 from torchleak.measuring.devices import device_used, notes_on_device
-from torchleak.measuring.failures import uncaught, why_it_failed
+from torchleak.measuring.failures import exited_on_nullcudas_limit, uncaught, why_it_failed
 from torchleak.measuring.output import Output
 from torchleak.measuring.request import Request
 from torchleak.measuring.runner import Runner
@@ -125,6 +125,8 @@ def _ending(job: Runner[VerdictRule]) -> Ending:
         return Ending("failed", how, Exhaustion("host", how))
     if raised:
         return raised.ending
+    if limit := exited_on_nullcudas_limit(job):
+        return Ending("unsupported", limit)
     if stopped and stopped.cannot_repeat:
         cause = "the script has no loop and cannot run twice in one process"
         return Ending("stalled", f"{cause} ({stopped.cannot_repeat}); put its work in a loop")

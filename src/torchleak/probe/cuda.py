@@ -209,8 +209,8 @@ class NullCuda(Cuda):
         nullcuda.prepare()
         super().__init__()
 
-    def cannot_serve(self, error_text: str) -> str | None:
-        return why_unserved(error_text)
+    def cannot_serve(self, error: BaseException, summary: str) -> str | None:
+        return why_unserved(error, summary)
 
     def correct(self, host: dict[str, int]) -> None:
         if "mapped" in host:

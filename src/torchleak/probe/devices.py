@@ -59,7 +59,7 @@ class Device:
         """What no collection changes, and so is read only once."""
         return {}
 
-    def cannot_serve(self, error_text: str) -> str | None:
+    def cannot_serve(self, error: BaseException, summary: str) -> str | None:
         """Why a stand-in is at fault for this error, and the way out."""
         return None
 

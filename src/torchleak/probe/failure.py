@@ -86,7 +86,8 @@ def describe(error: BaseException, device: Device) -> Raised:
     resource = _exhausted(error)
     exhaustion = _exhaustion(resource, text, device) if resource else None
 
-    absent = _absent_device(error, text, device, [frame.name for frame in frames])
+    absent = None if resource else device.cannot_serve(error, summary)
+    absent = absent or _absent_device(error, text, device, [frame.name for frame in frames])
     if absent:
         return Raised(absent, trace, "device", exhaustion)
     if _MISSING_API.search(text) or _is_not_in_release(error):
@@ -148,8 +149,6 @@ def _absent_device(
     """Why this release or machine cannot run the workload, if that is the cause."""
     if isinstance(error, DeviceAbsent):
         return text
-    if reason := device.cannot_serve(text):
-        return reason
     match = _ABSENT_DEVICE.search(text)
     named = next(filter(None, match.groups())).lower() if match else None
     if named in ("nvidia", "hip", "nccl") or (named is None and "_lazy_init" in functions):
