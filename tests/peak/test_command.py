@@ -156,9 +156,12 @@ def test_a_batch_of_one_is_not_halved():
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ("PYTORCH_CUDA_ALLOC_CONF=", "PYTORCH_CUDA_ALLOC_CONF="),
-        ("PYTORCH_ALLOC_CONF=max_split_size_mb:64", "PYTORCH_ALLOC_CONF=max_split_size_mb:64,"),
-        ("PYTORCH_ALLOC_CONF=expandable_segments:False, a:1", "PYTORCH_ALLOC_CONF=a:1,"),
+        ("", "PYTORCH_CUDA_ALLOC_CONF="),
+        (
+            "PYTORCH_ALLOC_CONF=max_split_size_mb:64",
+            "PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:64,",
+        ),
+        ("PYTORCH_ALLOC_CONF=expandable_segments:False, a:1", "PYTORCH_CUDA_ALLOC_CONF=a:1,"),
     ],
 )
 def test_advice_keeps_the_allocators_other_settings(settings, expected):

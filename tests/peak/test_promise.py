@@ -156,6 +156,40 @@ def test_shapes_that_depend_on_values_take_their_largest_size(peak):
     ]
 
 
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("step(len(torch.arange(99).cuda().neg().bincount()))", "`minlength`"),
+        ("step(len(torch.ones(9)[(torch.ones(9).cuda() > 0).cpu()]))", "a size at train.py:5"),
+        ("if model(torch.ones(1, 4).cuda()).sum() > 0: step(1)", "no step of training"),
+        ("for n in range(10**6):\n    step(2 if n < 9999 else 500)", "changes a size later on"),
+    ],
+)
+def test_what_was_not_seen_is_named(peak, source, reason):
+    found = peak(source)
+    assert (found["fits"], reason in found["unsure"][0]) == (None, True)
+
+
+def test_a_loss_is_finite_and_a_count_of_classes_has_their_number(peak):
+    found = peak("""\
+        if torch.isfinite(model(torch.ones(1, 4).cuda()).sum()): step(100)
+        assert len(torch.arange(99).cuda().neg().bincount(minlength=8)) == 8
+    """)
+    assert (found["fits"], found["estimate"], found["phase"]) == (True, False, "backward")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("rows", "fits"), [(4, True), (2000, None)])
+def test_a_later_loader_counts_if_its_batches_may_not_fit(peak, rows, fits):
+    found = peak(f"""\
+        data = torch.ones(10**6)
+        loaders = DataLoader(data, 2), DataLoader(data, {rows})
+        for batch in itertools.chain(*loaders):
+            step(len(batch))
+    """)
+    assert found["fits"] is fits
+
+
 def test_a_size_from_a_made_up_value_is_no_promise(peak):
     found = peak("step(1 + int(torch.ones(4).cuda().sum()) * 0)\ntorch.zeros(step(1).long())")
     assert found["fits"] is None

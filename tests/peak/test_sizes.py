@@ -1,10 +1,11 @@
 from collections import UserDict
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from torchleak.probe.peak.batch_sizes import LargestBatches
-from torchleak.probe.peak.step_sizes import SizeSeries, larger_item_is_ahead
+from torchleak.probe.peak.step_sizes import SizeSeries, larger_item_is_ahead, longer_line_is_ahead
 
 
 class Array:
@@ -72,6 +73,15 @@ def test_steps_that_vary_need_a_whole_pass(passes, expected):
         for size in sizes:
             series.add(size, number)
     assert series.variation == expected
+
+
+@pytest.mark.parametrize(("last", "expected"), [(900, True), (12, False)])
+def test_a_longer_line_is_seen_ahead_in_a_file_that_is_open(last, expected):
+    Path("texts.txt").write_text("".join("x" * n + "\n" for n in [10] * 50 + [last]))
+    with Path("texts.txt").open() as file:
+        next(file)
+        assert longer_line_is_ahead(5) is expected
+        assert len(list(file)) == 50
 
 
 def test_a_larger_item_is_seen_ahead_in_a_list_that_is_indexed():

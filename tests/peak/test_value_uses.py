@@ -19,6 +19,7 @@ LOGGED = [
     "torch.full((3,), loss.item())",
     "log(loss=loss.item())",
     "on_host[start:end] = out",
+    "show(loss.item(), 4)\ndef show(value, n): print(value, x[:n])",
 ]
 BRANCHES = [
     "while loss > 0.1: pass",
@@ -38,6 +39,8 @@ SIZES = [
     "torch.zeros(count)",
     "x = x[:, : lengths.max()].to(device)",
     "F.one_hot(labels)",
+    "make(mask.sum().item())\ndef make(n): return torch.ones(n + 1, 4)",
+    "make(rows=int(count))\ndef make(*, rows): return x[:rows]",
 ]
 
 

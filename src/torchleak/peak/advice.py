@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from torchleak.peak.model import Peak, add_up, categories
 from torchleak.protocol.peak import BlockGroup, Moment, PinnedSegment, Profile
+from torchleak.support.allocator_settings import with_expandable_segments
 from torchleak.support.units import MIB, format_bytes
 
 _WORTHWHILE_SHARE, _WORTHWHILE_BYTES = 0.1, MIB
@@ -38,12 +39,8 @@ def advise(peak: Peak) -> list[Advice]:
     return sorted([*found, *on_allocator], key=lambda each: -each.bytes)
 
 
-def expandable_setting(profile: Profile) -> str:
-    """With the settings that the program already has."""
-    variable, _, value = profile.practices.allocator_settings.partition("=")
-    parts = map(str.strip, value.split(","))
-    kept = [part for part in parts if part and not part.startswith("expandable_segments")]
-    return f"{variable}={','.join([*kept, 'expandable_segments:True'])}"
+def expandable_setting(profile: Profile) -> str | None:
+    return with_expandable_segments(profile.practices.allocator_settings)
 
 
 def pinned_segments(profile: Profile) -> list[PinnedSegment]:
@@ -148,7 +145,7 @@ def _on_sharding(profile: Profile, moment: Moment, peak: Peak) -> Iterator[Advic
 
 
 def _on_allocator(profile: Profile) -> Iterator[Advice]:
-    if profile.practices.expandable_segments:
+    if profile.practices.expandable_segments or not expandable_setting(profile):
         return
     setting = f"Set {expandable_setting(profile)}"
     if refusal := profile.refusal:

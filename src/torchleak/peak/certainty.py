@@ -4,13 +4,16 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 
+from torchleak.measuring.peak_rule import BUDGETS_OF_PATIENCE
 from torchleak.protocol.findings import Frame
-from torchleak.protocol.peak import BUDGETS_FOR_A_PASS, LoaderScan, Profile
+from torchleak.protocol.peak import BUDGETS_FOR_A_PASS, CATEGORIES, LoaderScan, Profile
 from torchleak.support.units import format_bytes
 from torchleak.trace.steps import LoopProgress
 
 # A loop of unknown length is taken to have this many steps left.
 _STEPS_OF_AN_ENDLESS_LOOP = 100_000
+# Without gradients, an operator's input, its result and a residual are alive at once.
+_TENSORS_OF_AN_EVALUATION = 3
 _MARGIN, _RISE_THAT_MATTERS = 1.5, 0.02
 
 
@@ -24,11 +27,18 @@ def gaps_in_data(
     """Why the peak may be too low. Each says what was seen, and what would settle it."""
     for guess in profile.guesses:
         if guess.kind in ("size", "unbounded"):
-            way_out = "pass it `output_size`" if guess.kind == "unbounded" else "fix that size"
+            bound = "pass it `output_size` or `minlength`"
+            way_out = bound if guess.kind == "unbounded" else "fix that size"
             yield (
                 f"a size at {place(guess.site)} comes from values that nullcuda does not compute, "
                 f"and has no known bound; {way_out}, or use --device cuda"
             )
+    branches = [guess.site for guess in profile.guesses if guess.kind == "branch"]
+    if branches and profile.skips_training:
+        yield (
+            f"it took no step of training, and a branch at {place(branches[-1])} tests a value "
+            "that nullcuda does not compute; take that test out, or use --device cuda"
+        )
     for scan in profile.scans:
         if scan.varies and not scan.is_whole and (was_stopped or scan.is_a_share):
             yield _part_of_a_loader(scan)
@@ -37,8 +47,24 @@ def gaps_in_data(
                 f"the largest batch, number {scan.largest:,}, had not been through the model when "
                 "the run ended; let it take more steps"
             )
-    if was_stopped and profile.variation == "varied":
-        yield _part_of_a_loop(profile.steps, running)
+    if was_stopped and profile.variation in ("varied", "larger_ahead"):
+        yield _part_of_a_loop(profile, running)
+
+
+def later_loader(profile: Profile, running: Sequence[LoopProgress], spare: int) -> Iterator[str]:
+    """Whether a loader that has not begun, as for validation, might not fit in what is `spare`."""
+    ratio, holdings = profile.unused_loader_ratio, profile.peak.holdings
+    sizes = [holding.size for holding in holdings if holding.is_per_batch]
+    kept = profile.highest[CATEGORIES.index("activations")]
+    need = ratio * (_TENSORS_OF_AN_EVALUATION * max(sizes) if sizes else kept)
+    freed = sum(holding.bytes for holding in holdings if holding.is_per_batch)
+    if ratio > 1 and need > max(spare, 0) + freed:
+        seconds = _seconds_of_a_pass(running)
+        budget = seconds and math.ceil(_MARGIN * seconds / BUDGETS_OF_PATIENCE)
+        yield (
+            f"a DataLoader that had not begun has batches that may take {ratio:,.1f} times as "
+            f"much; {f'--budget {budget}' if budget else 'a longer --budget'} would reach it"
+        )
 
 
 def fills_up(profile: Profile, running: Sequence[LoopProgress], spare: int) -> Iterator[str]:
@@ -66,8 +92,10 @@ def _part_of_a_loader(scan: LoaderScan) -> str:
     return f"{seen} {scan.length:,} were looked through; --budget {budget} would reach them all"
 
 
-def _part_of_a_loop(steps: int, running: Sequence[LoopProgress]) -> str:
-    seen = f"the steps vary in size, and {steps:,} were seen"
+def _part_of_a_loop(profile: Profile, running: Sequence[LoopProgress]) -> str:
+    seen = f"the steps vary in size, and {profile.steps:,} were seen"
+    if profile.variation == "larger_ahead":
+        seen = f"the data or a loop changes a size later on, and {profile.steps:,} steps were seen"
     known = [each for each in running if each.seconds_left and each.share_done]
     if not known:
         return f"{seen}, with no end in sight; run it on its largest input, or let its loop end"
@@ -76,6 +104,11 @@ def _part_of_a_loop(steps: int, running: Sequence[LoopProgress]) -> str:
         f"{seen}, {max(share, 0.001):.1%} of a pass; --budget {_budget_for(left / (1 - share))} "
         "would follow it to the end"
     )
+
+
+def _seconds_of_a_pass(running: Sequence[LoopProgress]) -> float | None:
+    known = ((each.seconds_left, each.share_done) for each in reversed(running))
+    return next((left / (1 - done) for left, done in known if left and done and done < 1), None)
 
 
 def _budget_for(seconds: float) -> int:

@@ -27,8 +27,9 @@ Doubt = Literal[
 ]
 GuessKind = Literal["largest", "unbounded", "size", "branch"]
 """A shape that took its largest size, or has none; or what a made-up value was used as."""
-Variation = Literal["constant", "passes_agree", "one_pass", "varied"]
-"""Of the steps' sizes. The middle two vary, but have been through whole passes of their loop."""
+Variation = Literal["constant", "passes_agree", "one_pass", "larger_ahead", "varied"]
+"""Of the steps' sizes. `passes_agree` and `one_pass` vary, but have been through whole passes of
+their loop. With `larger_ahead`, the data or the source shows a change that is yet to come."""
 VARIATIONS: tuple[Variation, ...] = get_args(Variation)
 BUDGETS_FOR_A_PASS = 30
 """How long a whole pass through data of varying size may take."""
@@ -177,7 +178,7 @@ class MemoryPractices:
     checkpoints: bool = False
     foreach: bool = False
     expandable_segments: bool = False
-    allocator_settings: str = "PYTORCH_CUDA_ALLOC_CONF="
+    allocator_settings: str = ""
     """The variable that is in force, with its value."""
     batch: int | None = None
     shards: bool = False
@@ -219,5 +220,9 @@ class Profile(Message):
     guesses: tuple[Guess, ...] = ()
     scans: tuple[LoaderScan, ...] = ()
     variation: Variation = "constant"
+    unused_loader_ratio: float = 0.0
+    """How many times as large as the steps' the batches of a loader that has not begun are."""
+    skips_training: bool = False
+    """It has an optimizer or a model in training, and took no step with it."""
     rise_per_step: int = 0
     """What each of the last steps has added at least."""

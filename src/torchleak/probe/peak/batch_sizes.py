@@ -122,6 +122,16 @@ class LargestBatches:
         """Whether steps that differ in size may do so because of these batches."""
         return self.shapes_vary or (bool(self._varied()) and not self._has_arrays)
 
+    def times_as_large_as(self, other: LargestBatches) -> float:
+        """In elements. A longer input counts twice over, as it does in attention."""
+        ratios = {
+            name: feature.best[0] / other._features[name].best[0]
+            for name, feature in self._features.items()
+            if feature.is_shape and name in other._features and other._features[name].best[0]
+        }
+        lengths = (ratio for name, ratio in ratios.items() if not name.endswith((":0", _ELEMENTS)))
+        return ratios.get(_ELEMENTS, 0.0) * max([1.0, *lengths])
+
     def largest(self, *, steps_vary: bool) -> list[Kept]:
         """The likeliest to need the most comes last.
 

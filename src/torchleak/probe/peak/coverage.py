@@ -7,7 +7,12 @@ from typing import Callable, Sequence
 
 from torchleak.probe.peak.loaders import LoaderLookahead
 from torchleak.probe.peak.phases import PhaseHooks
-from torchleak.probe.peak.step_sizes import SizeSeries, larger_item_is_ahead
+from torchleak.probe.peak.step_sizes import (
+    SizeSeries,
+    larger_item_is_ahead,
+    longer_line_is_ahead,
+    size_is_scheduled,
+)
 from torchleak.probe.sampler import StepCounter
 from torchleak.protocol.peak import VARIATIONS, Variation
 from torchleak.trace.steps import TRAINING, LoopProgress, StepKind
@@ -25,15 +30,15 @@ class _StepKindSizes:
         self.largest_block = self.backward_passes = 0
         self.accumulates = False
         self.larger_ahead_in_pass: int | None = None
-        self.has_looked_ahead = False
+        self.has_looked_ahead = self.is_scheduled = False
         self.passes = 1
 
     @property
     def variation(self) -> Variation:
-        if self.larger_ahead_in_pass == self.passes:
-            return "varied"
         series = (self.inputs, self.made) if any(self.totals) else (self.blocks,)
-        return max((each.variation for each in series), key=VARIATIONS.index)
+        seen = max((each.variation for each in series), key=VARIATIONS.index)
+        is_ahead = self.is_scheduled or self.larger_ahead_in_pass == self.passes
+        return "larger_ahead" if is_ahead and seen != "varied" else seen
 
 
 class Coverage:
@@ -47,7 +52,7 @@ class Coverage:
     @property
     def variation(self) -> Variation:
         """Of the latest steps of the main source, unless a loader's batches account for it."""
-        if self._latest is None or self.loaders.explains_steps:
+        if self._latest is None or (self.loaders.explains_steps and not self._latest.is_scheduled):
             return "constant"
         return self._latest.variation
 
@@ -89,8 +94,10 @@ class Coverage:
         if is_late and counter.step >= _STEPS_BEFORE_LOOKING and not sizes.has_looked_ahead:
             sizes.has_looked_ahead = True
             shares = (each.share_done for each in running if each.share_done)
-            if not steps_vary and not self.loaders.is_in_use and larger_item_is_ahead(shares):
+            is_alike = not steps_vary and not self.loaders.is_in_use
+            if is_alike and (larger_item_is_ahead(shares) or longer_line_is_ahead(counter.step)):
                 sizes.larger_ahead_in_pass = counter.passes
+            sizes.is_scheduled = not steps_vary and size_is_scheduled(running)
 
     def _measure(self, sizes: _StepKindSizes, counter: StepCounter) -> None:
         """A validation pass between two steps of training is no part of either."""

@@ -36,7 +36,10 @@ class Guesses:
         runtime().nullcuda_call_on_read_back(self._on_read_back)
         take_largest_sizes(lambda kind: self._made_up_a_size(kind))
 
-    def all(self) -> tuple[Guess, ...]:
+    def all(self, empty_input: Frame | None) -> tuple[Guess, ...]:
+        """A made-up mask selects nothing, so `empty_input` after a read-back is a made-up size."""
+        if empty_input and self._reads:
+            self._found[Guess("size", empty_input)] = None
         for calls, uses in list(self._reads.items()):
             if uses is None:
                 uses = self._reads[calls] = uses_of_value(calls)

@@ -9,6 +9,8 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import gc
+import itertools
 import time
 import weakref
 from collections import deque
@@ -24,7 +26,7 @@ from torchleak.protocol.peak import BUDGETS_FOR_A_PASS, LoaderScan
 
 # A trainer fetches up to a step ahead, and a step's results may live on through the next.
 _STEPS_TO_TAKE_EFFECT = 3
-_BUDGETS_FOR_A_PART = 5
+_BUDGETS_FOR_A_PART, _BUDGET_FOR_A_GLANCE = 5, 0.25
 _MOST_SCANS = 8  # a program may make a new loader every few steps
 _SECONDS_BETWEEN_SIGNS_OF_LIFE = 1.0
 
@@ -55,6 +57,7 @@ class LoaderLookahead:
         self._by_loader: weakref.WeakKeyDictionary[Any, _Loader] = weakref.WeakKeyDictionary()
         self._by_iterator: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._is_looking = False
+        self._unused: list[tuple[weakref.ref[Any], float]] = []
         self.deliveries: list[Delivery] = []
 
     def install(self) -> None:
@@ -91,6 +94,11 @@ class LoaderLookahead:
     @property
     def explains_steps(self) -> bool:
         return any(each.explains_steps for each in self._all)
+
+    @property
+    def unused_ratio(self) -> float:
+        used = [each.loader() for each in self._all if each.fetched > 1]
+        return max((ratio for loader, ratio in self._unused if loader() not in used), default=0.0)
 
     def scans(self) -> tuple[LoaderScan, ...]:
         scanned = ((each.scan, self._has_run(each)) for each in self._all if each.scan)
@@ -188,6 +196,8 @@ class LoaderLookahead:
             else:
                 is_whole = True
         found = largest.largest(steps_vary=steps_vary)
+        if not any(other.scan for other in self._all):
+            self._compare_unused(largest, on_progress)
         each.explains_steps = is_whole and largest.can_explain_steps
         each.scan = LoaderScan(
             largest.count,
@@ -200,6 +210,24 @@ class LoaderLookahead:
         )
         return found
 
+    def _compare_unused(self, used: LargestBatches, on_progress: Callable[[], object]) -> None:
+        """A validation pass may be hours away. Streams are left alone: a look would use them up."""
+        begun = [_source_of(each.loader()) for each in self._all if each.fetched > 1]
+        loaders = (o for o in gc.get_objects() if issubclass(type(o), torch.utils.data.DataLoader))
+        for loader in list(itertools.islice(loaders, _MOST_SCANS)):
+            with contextlib.suppress(Exception), torch.random.fork_rng(devices=()):
+                is_stream = isinstance(loader.dataset, torch.utils.data.IterableDataset)
+                if is_stream or _source_of(loader) in begun:
+                    continue
+                largest, began = LargestBatches(), time.monotonic()
+                for batch in _for_all_ranks(loader)._get_iterator():
+                    largest.add(batch)
+                    share = 1 if largest.shapes_vary else _BUDGET_FOR_A_GLANCE
+                    if time.monotonic() - began > share * self._budget:
+                        break
+                self._unused.append((weakref.ref(loader), largest.times_as_large_as(used)))
+            on_progress()
+
     def _allowed(self, whole_seconds: float | None, varies: bool, is_stacked: bool) -> float:
         longest = BUDGETS_FOR_A_PASS * self._budget
         if is_stacked and not varies:
@@ -209,6 +237,11 @@ class LoaderLookahead:
         if whole_seconds <= longest:
             return 1.5 * longest
         return self._budget * (_BUDGETS_FOR_A_PART if varies else 1)
+
+
+def _source_of(loader: Any) -> tuple[int, object]:
+    """A trainer's wrapper has the same as the loader that it was given."""
+    return id(getattr(loader, "dataset", None)), getattr(loader, "batch_size", None)
 
 
 def _is_a_share(loader: Any) -> bool:

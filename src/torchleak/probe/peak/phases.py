@@ -18,6 +18,7 @@ from torchleak.probe.objects import live_tensors, tensors_in
 from torchleak.probe.peak.graph import SavedTensorFinder
 from torchleak.probe.peak.ledger import Context, Ledger, calls_from, site_of
 from torchleak.probe.program import compiler
+from torchleak.protocol.findings import Frame
 from torchleak.protocol.peak import Phase
 
 _EVENTS_BETWEEN_READINGS = 100_000
@@ -30,9 +31,11 @@ class _ModuleDepth(threading.local):
 class PhaseHooks:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger, self.graphs = ledger, SavedTensorFinder(ledger)
-        self.backward_passes = 0
+        self.backward_passes = self.optimizer_steps = 0
         self.elements_fed: Counter[Phase] = Counter()
         """All that models were ever given."""
+        self.empty_input: Frame | None = None
+        """The line that gave a model nothing to work on."""
         self._batches: dict[tuple[Phase, int], int] = {}
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.uses_autocast = self.recomputes = self.has_shards = False
@@ -109,6 +112,8 @@ class PhaseHooks:
     def _note_inputs(self, phase: Phase, model: object, inputs: list[Any]) -> None:
         with contextlib.suppress(Exception), without_torch_overrides():  # a nested tensor's shape
             self.elements_fed[phase] += sum(int(tensor.numel()) for tensor in inputs)
+            if inputs and not inputs[0].numel():
+                self.empty_input = site_of(calls_from(sys._getframe()))
             if inputs and inputs[0].dim() > 1:
                 key = phase, id(model)
                 self._batches[key] = max(self._batches.get(key, 0), int(inputs[0].shape[0]))
@@ -210,6 +215,7 @@ class PhaseHooks:
 
     def _step_begins(self) -> None:
         self._in_optimizer = True
+        self.optimizer_steps += 1
         self._enter("optimizer")
 
     def _step_ended(self, optimizer: Any) -> None:

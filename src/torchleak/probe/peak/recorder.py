@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections import deque
 from dataclasses import replace
 
-from torchleak.probe import nullcuda
+from torchleak.probe import allocator, nullcuda
 from torchleak.probe.channel import Channel
 from torchleak.probe.gpu_use import gpu_use
 from torchleak.probe.host import peak_resident
@@ -122,7 +122,7 @@ class PeakRecorder:
         rises = [after - before for before, after in zip(levels, levels[1:])]
         last = rises[1 - _STEPS_THAT_SHOW_A_RISE :]
         timeline, highest = sorter.timeline(denial.block if denial else ledger.top)
-        guesses = self._guesses.all() if self._guesses else ()
+        guesses = self._guesses.all(self.phases.empty_input) if self._guesses else ()
         is_simulated = self._task.device == "nullcuda"
         return Profile(
             process=identify_process(),
@@ -152,8 +152,15 @@ class PeakRecorder:
             guesses=guesses,
             scans=self.coverage.loaders.scans(),
             variation=self.coverage.variation,
+            unused_loader_ratio=self.coverage.loaders.unused_ratio,
+            skips_training=self._skips_training(),
             rise_per_step=max(0, min(rises)) if len(levels) == _STEPS_THAT_SHOW_A_RATE else 0,
         )
+
+    def _skips_training(self) -> bool:
+        if self.phases.optimizers:
+            return not self.phases.optimizer_steps
+        return "forward" in self.phases.elements_fed and not self.phases.backward_passes
 
     def _denied(self) -> None:
         """A lesser source ends its step early: a model's call before the loss, for one."""
@@ -223,18 +230,10 @@ class PeakRecorder:
                 if not group.get("fused")
             ),
             expandable_segments=ledger.has_expandable_segments,
-            allocator_settings=_allocator_settings(),
+            allocator_settings=allocator.settings(),
             batch=self.phases.batch_in(event.context.phase) if event else None,
             shards=self.phases.has_shards or any(b.purpose in SHARDED for b in ledger.blocks),
         )
-
-
-def _allocator_settings() -> str:
-    """The older variable hides the newer one, which the CUDA allocator reads from torch 2.10."""
-    older, newer = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
-    if older in os.environ or newer not in os.environ:
-        return f"{older}={os.environ.get(older, '')}"
-    return f"{newer if TORCH >= (2, 10) else older}={os.environ[newer]}"
 
 
 def _open_ledger(task: FindPeak) -> Ledger:

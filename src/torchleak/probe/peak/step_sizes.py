@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
+import io
 import math
+import os
 import sys
-from types import FrameType
+from types import FrameType, GeneratorType
 from typing import Any, Iterable, Iterator, Sequence
 
 from torchleak.probe.internals import variables_of
 from torchleak.probe.origin import origin_of
 from torchleak.probe.peak.batch_sizes import BatchSize
+from torchleak.probe.peak.size_schedules import has_size_schedule
 from torchleak.protocol.peak import Variation
+from torchleak.trace.steps import LoopProgress
 
 _LONGEST_PERIOD = 128
 _ROUNDS_THAT_SHOW_A_PERIOD = 3
 _STEPS_THAT_CLEAR_A_HINT = 6
 _TOLERANCE = 0.01
 _FEWEST_ITEMS, _FEWEST_SEEN, _MOST_LOOKED_AT = 16, 3, 100_000
+_MOST_BYTES_READ, _MUCH_LONGER = 16 << 20, 2
 _ITERATORS: tuple[Any, Any] = (type(iter([])), type(iter(())))
 
 
@@ -81,6 +87,30 @@ class SizeSeries:
 
 def _is_alike(one: int, other: int) -> bool:
     return math.isclose(one, other, rel_tol=_TOLERANCE)
+
+
+def size_is_scheduled(running: Iterable[LoopProgress]) -> bool:
+    """By the counter of a running loop, or of one in a generator of the user's."""
+    places = {(each.loop.file, each.loop.line) for each in running if each.loop}
+    for item in gc.get_objects():
+        frame = item.gi_frame if type(item) is GeneratorType else None
+        if frame and origin_of(frame.f_code.co_filename) == "user":
+            places.add((frame.f_code.co_filename, frame.f_lineno))
+    return any(has_size_schedule(*place) for place in places)
+
+
+def longer_line_is_ahead(steps: int) -> bool:
+    """Whether a text file that the program has open begins with lines of one length only."""
+    for item in gc.get_objects():
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            is_read = type(item) is io.TextIOWrapper and item.mode in ("r", "rt")
+            if is_read and not item.closed and type(item.name) is str and os.path.isfile(item.name):
+                with open(item.name, "rb") as file:
+                    lengths = list(map(len, file.readlines(_MOST_BYTES_READ)))
+                seen = set(lengths[:steps])
+                if len(seen) == 1 and max(lengths) >= _MUCH_LONGER * seen.pop():
+                    return True
+    return False
 
 
 def larger_item_is_ahead(shares_done: Iterable[float]) -> bool:

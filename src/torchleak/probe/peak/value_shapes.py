@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import inspect
+import math
 import warnings
 from typing import Any, Callable
 
@@ -28,12 +29,14 @@ def take_largest_sizes(note: Callable[[GuessKind], None]) -> None:
     library = torch.library.Library("aten", "IMPL")
     _libraries.append(library)
     asks = "allow_override" in inspect.signature(library.impl).parameters
+    options = {"allow_override": True} if asks else {}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is being replaced
         for name, make_up in _OPERATORS.items():
             kernel = functools.partial(_run, name, make_up, note)
-            library.impl(name, kernel, "CUDA", **({"allow_override": True} if asks else {}))
-    compiler.hide(_run, _known_values, _indices, *_OPERATORS.values())
+            library.impl(name, kernel, "CUDA", **options)
+        library.impl("isfinite", _isfinite, "CUDA", **options)
+    compiler.hide(_isfinite, _run, _known_values, _indices, *_OPERATORS.values())
 
 
 def _run(
@@ -46,12 +49,15 @@ def _run(
 ) -> Any:
     if kwargs.get("output_size") is not None:
         return make_up(tensor, *args, **kwargs)
-    if (known := _known_values(tensor)) is not None:
+    if make_up is _bincount and len(args) > 1 and args[1]:  # `minlength` is the number of classes
+        return make_up(tensor, *args, **kwargs)
+    has_weights = any(isinstance(each, torch.Tensor) for each in args)
+    if not has_weights and (known := _known_values(tensor)) is not None:
         found = getattr(torch.ops.aten, name.partition(".")[0])(known, *args, **kwargs)
         is_one = isinstance(found, torch.Tensor)
         return found.to(tensor.device) if is_one else tuple(t.to(tensor.device) for t in found)
     runtime().nullcuda_pretend(Pretence.READ_BACK)  # from now on, nothing may leave the machine
-    note("unbounded" if make_up is _repeat_interleave else "largest")
+    note("unbounded" if make_up in (_repeat_interleave, _bincount) else "largest")
     return make_up(tensor, *args, **kwargs)
 
 
@@ -65,6 +71,13 @@ def _known_values(tensor: Any) -> Any:
     known = runtime().nullcuda_recall(*addresses, ctypes.c_size_t(size)) if size else _EXACT
     is_unchanged = known == _DOUBTFUL and not tensor.is_inference() and not tensor._version
     return copy if known == _EXACT or is_unchanged else None
+
+
+def _isfinite(tensor: Any) -> Any:
+    """A loss reads back as 0, which is finite. A made-up False would skip the backward pass."""
+    if tensor.numel() == 1:
+        return torch.ones(tensor.shape, dtype=torch.bool, device="cpu").to(tensor.device)
+    return (tensor == tensor) * (tensor.abs() != math.inf)
 
 
 def _indices(like: Any, shape: Any, is_wanted: bool = True) -> Any:
@@ -108,6 +121,13 @@ def _repeat_interleave(repeats: Any, output_size: Any = None) -> Any:
     return repeats.new_empty(repeats.numel() if output_size is None else output_size)
 
 
+def _bincount(tensor: Any, weights: Any = None, minlength: int = 0) -> Any:
+    length = max(minlength, min(1, tensor.numel()))
+    if weights is None:
+        return _indices(tensor, length)
+    return weights.new_empty(length, dtype=None if weights.dtype == torch.float32 else torch.double)
+
+
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "nonzero": _nonzero,
     "_unique": _unique,
@@ -115,5 +135,6 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "unique_dim": _unique_along,
     "unique_consecutive": _unique_consecutive,
     "unique_dim_consecutive": _unique_consecutive_along,
+    "bincount": _bincount,
     "repeat_interleave.Tensor": _repeat_interleave,
 }

@@ -1,7 +1,7 @@
 """Reads from the source what becomes of a value that a line reads back from the device.
 
 The value is followed through expressions, variables and containers of its own function, and
-through `return` to the callers. The program itself is not touched.
+into the functions of its file, and through `return` to the callers. The program itself is not touched.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import ast
 import linecache
 from functools import lru_cache
-from typing import Iterator, Sequence, Tuple
+from typing import Callable, Iterator, Sequence, Tuple
 
 Call = Tuple[str, str, int]
 
@@ -31,7 +31,7 @@ def uses_of_value(innermost_first: Sequence[Call]) -> set[str]:
     found: set[str] = set()
     callee = None
     for function, file, line in innermost_first:
-        uses = _source(file).uses(line, callee)
+        uses = source_of(file).uses(line, callee)
         found |= uses - {"returned"}
         if function.startswith("<") and function != "<module>":
             continue  # a comprehension's frame, whose line is also its caller's
@@ -42,105 +42,138 @@ def uses_of_value(innermost_first: Sequence[Call]) -> set[str]:
 
 
 @lru_cache(maxsize=32)
-def _source(file: str) -> _Source:
+def source_of(file: str) -> Source:
     try:
-        return _Source(ast.parse("".join(linecache.getlines(file))))
+        return Source(ast.parse("".join(linecache.getlines(file))))
     except (SyntaxError, ValueError, RecursionError):
-        return _Source(ast.parse(""))
+        return Source(ast.parse(""))
 
 
-class _Source:
+class Source:
     def __init__(self, tree: ast.AST) -> None:
-        self._parents = {child: node for node in ast.walk(tree) for child in _children(node)}
+        self.parents = {child: node for node in ast.walk(tree) for child in _children(node)}
+        self.functions = {n.name: n for n in self.parents if isinstance(n, ast.FunctionDef)}
 
     def uses(self, line: int, callee: str | None) -> set[str]:
         """With `callee`, of what that function has returned to this line."""
         nodes = [
             node
-            for node in self._parents
+            for node in self.parents
             if isinstance(node, ast.expr) and node.lineno <= line <= (node.end_lineno or 0)
         ]
         calls = [node for node in nodes if isinstance(node, ast.Call)]
         if callee:
-            named = [call for call in calls if _name(call.func) == callee]
+            named = [call for call in calls if name_of(call.func) == callee]
             return self._follow(named or calls)  # a module's `forward` is called by another name
         reads = [call for call in calls if _is_read(call)]
         return self._follow(reads) if reads else self._implicit_uses(nodes)
 
+    def reached(
+        self, seeds: Sequence[ast.AST], onwards: Callable[[ast.AST], Iterator[ast.AST]]
+    ) -> list[ast.AST]:
+        found, seen = list(seeds), set(seeds)
+        for node in found:
+            reached = set(onwards(node)) - seen
+            seen |= reached
+            found += reached
+        return found
+
+    def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        while node in self.parents:
+            node = self.parents[node]
+            yield node
+
+    def scope_of(self, node: ast.AST) -> ast.AST:
+        return next(each for each in self.ancestors(node) if isinstance(each, _SCOPES))
+
     def _implicit_uses(self, nodes: Sequence[ast.expr]) -> set[str]:
         """As in `if tensor:` and `x[:tensor]`, where torch reads the value by itself."""
-        if any(_is_test(node, self._parents[node]) or type(node) is ast.BoolOp for node in nodes):
+        if any(_is_test(node, self.parents[node]) or type(node) is ast.BoolOp for node in nodes):
             return {"branch"}
         if any(type(node) is ast.Subscript and type(node.ctx) is ast.Store for node in nodes):
             return set()  # it is copied into a tensor on the host
         for node in nodes:
             is_constant = isinstance(getattr(node, "operand", node), ast.Constant)
-            is_one_hot = isinstance(node, ast.Call) and _name(node.func) == "one_hot"
-            if is_one_hot or (not is_constant and self._is_size(node)):
+            is_one_hot = isinstance(node, ast.Call) and name_of(node.func) == "one_hot"
+            if is_one_hot or (not is_constant and self.is_size(node)):
                 return {"size"}
         return set()
 
     def _follow(self, seeds: Sequence[ast.AST]) -> set[str]:
-        found, pending = set(), list(seeds)
-        seen = set(pending)
-        while pending:
-            node = pending.pop()
-            parent = self._parents[node]
-            if _is_test(node, parent):
-                found.add("branch")
-            elif self._is_size(node):
-                found.add("size")
-            elif isinstance(parent, ast.Return):
-                found.add("returned")
-            else:
-                reached = set(self._flows_to(node, parent)) - seen
-                seen |= reached
-                pending += reached
-        return found
+        def onwards(node: ast.AST) -> Iterator[ast.AST]:
+            return iter(()) if self._use(node) else self.flows_to(node, self.parents[node])
 
-    def _flows_to(self, node: ast.AST, parent: ast.AST) -> Iterator[ast.AST]:
-        for target in _targets(node, parent):
-            yield from self._reads_of(target)
+        # What a function returns to a line that passed it the value is followed on that line.
+        scopes = set(map(self.scope_of, seeds))
+        uses = ((self._use(node), node) for node in self.reached(seeds, onwards))
+        return {
+            use
+            for use, node in uses
+            if use and (use != "returned" or self.scope_of(node) in scopes)
+        }
+
+    def _use(self, node: ast.AST) -> str | None:
+        parent = self.parents[node]
+        if _is_test(node, parent):
+            return "branch"
+        if self.is_size(node):
+            return "size"
+        return "returned" if isinstance(parent, ast.Return) else None
+
+    def flows_to(self, node: ast.AST, parent: ast.AST) -> Iterator[ast.AST]:
+        for target in targets_of(node, parent):
+            yield from self.reads_of(target)
+        for parameter in self._parameters_given(node, parent):
+            yield from self.reads_of(parameter)
         method = parent.func if isinstance(parent, ast.Call) and node is not parent.func else None
         if isinstance(method, ast.Attribute) and method.attr in _COLLECTS:
-            yield from self._reads_of(method.value)
-        name = _name(parent.func if isinstance(parent, ast.Call) else parent)
+            yield from self.reads_of(method.value)
+        name = name_of(parent.func if isinstance(parent, ast.Call) else parent)
         is_identity = isinstance(parent, ast.Compare) and type(parent.ops[0]) in (ast.Is, ast.IsNot)
         is_lost = name in _SAYS_NOTHING_OF_VALUES or isinstance(parent, ast.JoinedStr)
         if isinstance(parent, (ast.expr, ast.keyword)) and not is_lost and not is_identity:
             yield parent
 
-    def _reads_of(self, target: ast.AST) -> Iterator[ast.AST]:
+    def _parameters_given(self, node: ast.AST, parent: ast.AST) -> list[ast.arg]:
+        call = self.parents[parent] if isinstance(parent, ast.keyword) else parent
+        if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name):
+            return []
+        if (function := self.functions.get(call.func.id)) is None:
+            return []
+        parameters = [*function.args.posonlyargs, *function.args.args]
+        if isinstance(parent, ast.keyword):
+            return [p for p in (*parameters, *function.args.kwonlyargs) if p.arg == parent.arg]
+        return [p for p, argument in zip(parameters, call.args) if argument is node]
+
+    def reads_of(self, target: ast.AST) -> Iterator[ast.AST]:
         if isinstance(target, (ast.Tuple, ast.List)):
             for part in target.elts:
-                yield from self._reads_of(part)
+                yield from self.reads_of(part)
             return
         while isinstance(target, (ast.Subscript, ast.Starred)):
             target = target.value
-        scope = target
-        while not isinstance(scope, _SCOPES):
-            scope = self._parents[scope]
-        pending, wanted = list(_children(scope)), _dotted(target)
+        pending = list(_children(self.scope_of(target)))
+        wanted = target.arg if isinstance(target, ast.arg) else _dotted(target)
         for node in pending if wanted else ():
             if not isinstance(node, _SCOPES):
                 pending += _children(node)
             if isinstance(getattr(node, "ctx", None), ast.Load) and _dotted(node) == wanted:
                 yield node
 
-    def _is_size(self, node: ast.AST) -> bool:
-        parent = self._parents[node]
+    def is_size(self, node: ast.AST) -> bool:
+        parent = self.parents[node]
         if isinstance(parent, ast.Slice):
             return True
         if isinstance(parent, ast.keyword):
             return parent.arg in ("size", "num_classes", "output_size", "k", "length")
         if isinstance(parent, (ast.Tuple, ast.List, ast.Starred)):
-            return self._is_size(parent)
+            return self.is_size(parent)
         if not isinstance(parent, ast.Call) or node not in parent.args:
             return False
-        name, is_first = _name(parent.func).replace("new_", ""), node is parent.args[0]
+        name, is_first = name_of(parent.func).replace("new_", ""), node is parent.args[0]
         if name in _MAKES:
             return is_first or name != "full"
-        is_function = _name(getattr(parent.func, "value", parent)) in _MODULES
+        is_function = name_of(getattr(parent.func, "value", parent)) in _MODULES
         return name in _RESHAPES and not (is_function and is_first)
 
 
@@ -150,7 +183,7 @@ def _children(node: ast.AST) -> Iterator[ast.AST]:
 
 def _is_read(call: ast.Call) -> bool:
     """`float()` reads, where `.float()` converts."""
-    name = _name(call.func)
+    name = name_of(call.func)
     if isinstance(call.func, ast.Name):
         return name in ("float", "int", "bool")
     arguments = map(ast.dump, (*call.args, *call.keywords))
@@ -163,7 +196,7 @@ def _is_test(node: ast.AST, parent: ast.AST) -> bool:
     return isinstance(parent, _TESTS) and node is parent.test
 
 
-def _targets(node: ast.AST, parent: ast.AST) -> list[ast.expr]:
+def targets_of(node: ast.AST, parent: ast.AST) -> list[ast.expr]:
     if isinstance(parent, ast.Assign) and node is parent.value:
         return parent.targets
     if isinstance(parent, (ast.AugAssign, ast.AnnAssign, ast.NamedExpr)) and node is parent.value:
@@ -173,7 +206,7 @@ def _targets(node: ast.AST, parent: ast.AST) -> list[ast.expr]:
     return []
 
 
-def _name(node: ast.AST) -> str:
+def name_of(node: ast.AST) -> str:
     return str(getattr(node, "attr", None) or getattr(node, "id", ""))
 
 
