@@ -1,7 +1,7 @@
 """Reads from the source what becomes of a value that a line reads back from the device.
 
-The value is followed through expressions, variables and containers of its own function, and
-into the functions of its file, and through `return` to the callers. The program itself is not touched.
+The value is followed through expressions, variables and containers of its own function, into the
+functions of its file, and through `return` to the callers. The program itself is not touched.
 """
 
 from __future__ import annotations
@@ -105,12 +105,8 @@ class Source:
 
         # What a function returns to a line that passed it the value is followed on that line.
         scopes = set(map(self.scope_of, seeds))
-        uses = ((self._use(node), node) for node in self.reached(seeds, onwards))
-        return {
-            use
-            for use, node in uses
-            if use and (use != "returned" or self.scope_of(node) in scopes)
-        }
+        uses = ((self._use(node), self.scope_of(node)) for node in self.reached(seeds, onwards))
+        return {use for use, scope in uses if use and (use != "returned" or scope in scopes)}
 
     def _use(self, node: ast.AST) -> str | None:
         parent = self.parents[node]
