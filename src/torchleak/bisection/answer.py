@@ -115,7 +115,7 @@ class BisectionAnswer:
 
     @cached_property
     def excluded(self) -> list[str]:
-        if self.outcome != "found":
+        if self.outcome != "found" or not self.axis.has_pins:
             return []
         return pins.excluded(self.axis.known, self.evidence.affected, self.safe)
 

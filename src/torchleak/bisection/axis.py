@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from torchleak.measuring.measurer import Measurer, Torch
 from torchleak.measuring.request import Request
+from torchleak.releases.builds import Build
 from torchleak.support.errors import UsageError
 
 Moves = Mapping[str, tuple[str, str]]
@@ -29,7 +30,8 @@ class PreparedRelease:
     def overrides(self) -> dict[str, str | None]:
         """What sets its stored verdict apart from the standard one."""
         repeat = "repeat" if self.is_repeat else None
-        return {"python": self.python, "numpy": self.numpy, "repeat": repeat}
+        build = self.torch.id if isinstance(self.torch, Build) else None
+        return {"python": self.python, "numpy": self.numpy, "repeat": repeat, "build": build}
 
     def measurer(self) -> Measurer:
         return Measurer(self.torch, self.python, self.numpy)
@@ -51,6 +53,20 @@ class Axis(ABC):
     """Every release that pip could choose, oldest first."""
     held_torch: str | None = None
     """Where the package is another."""
+    has_pins = True
+    """pip can be told to avoid its releases."""
+
+    @property
+    def commits(self) -> Mapping[str, str]:
+        """Of the builds that were installed."""
+        return {}
+
+    def date_of(self, release: str) -> str | None:
+        return None
+
+    def revision_of(self, release: str) -> str | None:
+        """Its tag or commit in PyTorch's repository."""
+        return None
 
     def may_run(self, release: str) -> bool:
         """False where that can be told without an install."""

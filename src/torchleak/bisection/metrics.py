@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import msgspec
 
@@ -92,7 +93,7 @@ class LeakMeasurer(MetricMeasurer):
             result = Result(stored, reused=True) if stored else measurer.verdict(request)
         record = result.record
         if not stored:
-            if release.is_repeat and measurer.release:
+            if measurer.release:
                 settings = request.settings(**release.overrides)
                 record = msgspec.structs.replace(record, settings=settings)
             self._archive.keep(record)
@@ -100,9 +101,11 @@ class LeakMeasurer(MetricMeasurer):
         return MeasuredRelease(observe(record), result, extras, {}, record.device, notes)
 
     def _stored(self, release: PreparedRelease, extras: Mapping[str, str]) -> Record | None:
-        if not self._reuse or not isinstance(release.torch, str):
+        if not self._reuse or isinstance(release.torch, Path):
             return None
-        return self._archive.stored(release.request, release.torch, extras, **release.overrides)
+        return self._archive.stored(
+            release.request, str(release.torch), extras, **release.overrides
+        )
 
 
 class PeakMeasurer(MetricMeasurer):

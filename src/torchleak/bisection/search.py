@@ -1,7 +1,7 @@
 """Pure: which release to try next. It keeps no state, so it resumes from any timeline."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 from typing import Literal
 
@@ -32,6 +32,8 @@ class ReleaseSearch:
     """For a history of any length: it follows the first change that it meets, and no other."""
     stored: frozenset[str] = frozenset()
     installed: frozenset[str] = frozenset()
+    hints: Mapping[str, bool] = field(default_factory=dict)
+    """Releases to try first, and whether each is expected to be affected."""
 
     def next_release(self, timeline: Timeline) -> str | None:
         """None when the search is over."""
@@ -61,6 +63,16 @@ class ReleaseSearch:
             wrong.append(self.good)
         return wrong
 
+    def bears_out_hints(self, evidence: Evidence) -> bool:
+        """Those that were tried so far are as expected."""
+        tried = [release for release in self.hints if release in evidence.timeline]
+        if estimates_in(evidence.timeline) and len({self.hints[r] for r in tried}) < 2:
+            return set(tried) <= set(evidence.conclusive)  # a peak or a time says nothing alone
+        if not any(self.hints[release] for release in tried):
+            return set(tried) <= set(evidence.conclusive)  # nor does a lesser fault
+        states = {True: "affected", False: "unaffected"}
+        return all(evidence.state(release) == states[self.hints[release]] for release in tried)
+
     def is_hopeless(self, timeline: Timeline) -> bool:
         errors = [found.reason for found in timeline.values() if found.verdict == "error"]
         return (
@@ -79,7 +91,13 @@ class ReleaseSearch:
         is_unseen = ends & {*evidence.in_doubt} and ends <= estimates_in(evidence.timeline).keys()
         if is_unseen and not self.every:
             return  # the change that was asked about lies where nullcuda cannot see
-        if self.good in evidence.conclusive and self.bad in evidence.conclusive and not self.every:
+        if self.hints and not self.every and self.bears_out_hints(evidence):
+            yield from self.hints
+            for older, newer in evidence.boundaries():
+                yield self._halve(evidence.untried(older, newer))
+        elif (
+            self.good in evidence.conclusive and self.bad in evidence.conclusive and not self.every
+        ):
             allowed = 2 + _halvings(len(self.releases) - 1) - len(evidence.timeline)
             for older, newer in evidence.boundaries():
                 yield self._halve(evidence.untried(older, newer), allowed)

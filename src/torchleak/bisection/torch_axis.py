@@ -9,7 +9,7 @@ from torchleak.environments.prefetching import Prefetcher
 from torchleak.environments.versions import released_versions
 from torchleak.measuring.devices import why_unsupported
 from torchleak.measuring.request import Request
-from torchleak.releases.table import available_versions, version_key, wheel_pythons
+from torchleak.releases.table import available_versions, release_date, version_key, wheel_pythons
 from torchleak.support.errors import Unavailable
 
 # The first release with a lean install and a Python 3.11 wheel.
@@ -46,6 +46,12 @@ class TorchAxis(Axis):
 
     def close(self) -> None:
         self._prefetcher.close()
+
+    def date_of(self, release: str) -> str | None:
+        return release_date(release)
+
+    def revision_of(self, release: str) -> str | None:
+        return f"v{release}"
 
     def may_run(self, release: str) -> bool:
         return not why_unsupported(self._request, release)

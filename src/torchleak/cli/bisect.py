@@ -8,6 +8,7 @@ from typing import Any, get_args
 from torchleak.bisection.answer import BisectionAnswer
 from torchleak.bisection.axis import Axis
 from torchleak.bisection.driver import Bisection
+from torchleak.bisection.hints import shipped_hints
 from torchleak.bisection.metrics import LeakMeasurer, MetricMeasurer, PeakMeasurer, TimeMeasurer
 from torchleak.bisection.package_axis import open_package_axis, parse_package
 from torchleak.bisection.search import ReleaseSearch
@@ -17,6 +18,7 @@ from torchleak.bisection.torch_axis import (
     is_on_index,
     releases_to_search,
 )
+from torchleak.bisection.wheel_axis import WheelAxis
 from torchleak.cli.console import notify, out, show
 from torchleak.cli.options import add_request_options, read_request, read_torch
 from torchleak.cli.verdicts import mask_for, open_archive, print_answer, show_workload_output
@@ -55,13 +57,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"the releases to consider (default: from {OLDEST_BY_DEFAULT}, or --good to --bad); "
         "with --package, the one to hold (default: as for check)",
     )
+    add("--wheels", metavar="FOLDER|INDEX", help="search these dated builds, such as nightlies")
     add("--python", metavar="PATH", help="with --package: an interpreter that already has torch")
     add(
         "--every",
         choices=("minor", "release"),
         help="measure each minor release, or each release, even after a fault is found",
     )
-    add("--fresh", action="store_true", help="ignore stored verdicts")
+    add("--fresh", action="store_true", help="ignore stored verdicts and the shipped history")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -114,6 +117,11 @@ def _open_axis(
     options: argparse.Namespace, request: Request, held: ExitStack
 ) -> tuple[Axis, ReleaseSearch]:
     ends = options.good, options.bad
+    if options.wheels is not None:
+        if other := next((n for n in ("package", "torch", "python") if vars(options)[n]), None):
+            raise UsageError(f"--wheels and --{other} both say what to search; choose one")
+        wheels = WheelAxis(options.wheels, request, *ends)
+        return wheels, ReleaseSearch(wheels.searched, wheels.good, wheels.bad, options.every, True)
     wanted = parse_package("torch" if options.package is None else options.package)
     if wanted.name != "torch":
         if options.torch is not None and options.python is not None:
@@ -131,7 +139,8 @@ def _open_axis(
     chosen = None if options.torch is None else parse_spec(options.torch)
     releases = releases_to_search(chosen, good, bad)
     torch_axis = held.enter_context(closing(TorchAxis(request, releases)))
-    return torch_axis, ReleaseSearch(releases, good, bad, options.every)
+    hints = {} if options.fresh else shipped_hints(request, options.metric, releases)
+    return torch_axis, ReleaseSearch(releases, good, bad, options.every, hints=hints)
 
 
 def _torch_release(text: str) -> str:

@@ -5,6 +5,7 @@ import argparse
 from torchleak.cli.console import notify, print_json, say, show
 from torchleak.cli.folders import add_results_option
 from torchleak.history.load import load_history
+from torchleak.releases.builds import build_version
 from torchleak.releases.spec import parse_version
 from torchleak.report import catalogue as report
 from torchleak.support.errors import TorchleakError, UsageError
@@ -32,14 +33,17 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _list_release(options: argparse.Namespace) -> None:
-    # People paste torch.__version__, which names the build too.
-    version, _, build = options.torch.partition("+")
-    release = parse_version(version)
     history = load_history(own=options.results)
     for note in history.notes:
         notify(note)
-    if build:
-        notify(f"Showing the default build of {release}; +{build} may differ.")
+    release = build_version(options.torch) or ""
+    is_plain = release.endswith("+local") and "+" not in options.torch
+    if is_plain or not any(release in machine.builds for machine in history.machines):
+        # People paste torch.__version__, which names the build too.
+        version, _, build = options.torch.partition("+")
+        release = parse_version(version)
+        if build:
+            notify(f"Showing the default build of {release}; +{build} may differ.")
     machines = [
         machine
         for machine in history.choose(options.machine)

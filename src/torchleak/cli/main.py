@@ -22,13 +22,13 @@ COMMANDS = {
     "bisect": "find the releases that have a leak, and what to pin",
     "run": "measure the catalogue on releases, store the results and publish the site",
     "list": "show the catalogue, or what is known to leak in a release",
-    "compare": "show what began and ceased to leak between two releases",
+    "compare": "show what changed between two releases or builds, in the catalogue or your program",
     "publish": "build the site from stored results",
     "preview": "serve the site on this machine",
     "merge": "join results folders",
     "envs": "list and prune the cached environments",
 }
-_TAKES_SCRIPT_ARGUMENTS = ("check", "explain", "bisect", "peak", "watch")
+_TAKES_SCRIPT_ARGUMENTS = ("check", "explain", "bisect", "peak", "watch", "compare")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

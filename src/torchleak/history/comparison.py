@@ -7,10 +7,11 @@ from itertools import pairwise
 from torchleak.history.change import Change, Kind, estimates_in
 from torchleak.history.entries import by_series, cost_timeline
 from torchleak.history.machine import Machine
+from torchleak.history.observation import Metric
 from torchleak.history.series import ReleaseSeries
 from torchleak.records.model import Timing
 from torchleak.releases.table import is_release
-from torchleak.support.estimate import scatter
+from torchleak.support.estimate import LEAST_CHANGE, scatter
 
 _WORTH_MEASURING = ("not measured", "inconclusive", "error")
 
@@ -24,6 +25,8 @@ class Comparison:
     changes: dict[ReleaseSeries, Change]
     devices_not_compared: list[str]
     costs: CostChanges
+    untimed: list[Timing]
+    """Those of the earlier release that the later one lacks, though it may well run them."""
 
     def of_kind(self, *kinds: Kind) -> dict[ReleaseSeries, Change]:
         return {series: change for series, change in self.changes.items() if change.kind in kinds}
@@ -48,7 +51,46 @@ def compare(machine: Machine, before: str, after: str) -> Comparison:
             for own in by_series(machine.all_timings)
             for each in _cost_changes(own, before, after)
         ],
+        list(_untimed(machine, before, after)),
     )
+
+
+def _untimed(machine: Machine, before: str, after: str) -> Iterator[Timing]:
+    timed = {timing.key[:3] for timing in machine.all_timings if timing.torch == after}
+    devices = {device for _, _, device in timed}
+    excused = {
+        (series.target.name, series.variant, series.device)
+        for series in machine.series
+        if series.verdict_on(after).verdict == "unsupported"
+    }
+    for timing in machine.all_timings:
+        is_lacking = timing.key[:3] not in timed and timing.key[:3] not in excused
+        if timing.torch == before and timing.device in devices and is_lacking:
+            yield timing
+
+
+def got_worse(comparisons: list[Comparison], metric: Metric) -> bool | None:
+    """None where missing or unsteady figures leave it open on every machine."""
+    if metric == "leak":
+        return has_new_fault(comparisons)
+    answers = []
+    for comparison in comparisons:
+        own = [is_worse(change) for _, change in comparison.costs if change.after.metric == metric]
+        is_whole = own and not any(
+            t.time if metric == "time" else t.peak for t in comparison.untimed
+        )
+        answers.append(True if any(own) else False if is_whole and None not in own else None)
+    return True if any(answers) else False if False in answers else None
+
+
+def is_worse(change: Change) -> bool | None:
+    """None for a time that reads higher, but is too unsteady to count."""
+    if change.kind in ("began", "worsened"):
+        return True
+    old, new = change.before.estimate, change.after.estimate
+    if not (old and new) or (old.is_steady and new.is_steady):
+        return False
+    return None if new.value > old.value * (1 + LEAST_CHANGE) else False
 
 
 def has_new_fault(comparisons: list[Comparison]) -> bool | None:

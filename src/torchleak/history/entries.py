@@ -35,7 +35,7 @@ def why_left_out(entry: Entry, targets: Mapping[str, Target]) -> str | None:
     version = entry.torch or ""
     is_named = build_version(version) == version if entry.build_id else is_release(version)
     if not (entry.is_standard and is_named):
-        return "not of a known torch under the standard settings"
+        return "not of an official release or a known build, under the standard settings"
     is_timing = isinstance(entry, Timing)
     if entry.method != (TIMING_METHOD if is_timing else METHOD):
         return "stale, from another measuring method"

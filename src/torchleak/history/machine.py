@@ -98,11 +98,16 @@ class Machine:
         return [timing for timing in self.all_timings if not timing.build_id]
 
     @cached_property
-    def builds(self) -> list[str]:
-        """The versions of what was measured and is no official release."""
+    def build_ids(self) -> dict[str, str]:
+        """By version, of what was measured and is no official release."""
         records = (record for series in self.series for record in series.all_records.values())
-        own = {e.torch for e in (*records, *self.all_timings) if e.torch and e.build_id}
-        return sorted(own, key=version_order)
+        return {
+            e.torch: e.build_id for e in (*records, *self.all_timings) if e.torch and e.build_id
+        }
+
+    @cached_property
+    def builds(self) -> list[str]:
+        return sorted(self.build_ids, key=version_order)
 
     @cached_property
     def records(self) -> list[Record]:

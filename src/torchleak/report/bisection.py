@@ -113,6 +113,7 @@ def as_json(answer: BisectionAnswer, by_peak: Sequence[str], mask: Mask) -> dict
         "torch": answer.axis.held_torch,
         "tested": _verdicts(evidence.timeline),
         "pin": answer.pin,
+        "commits": answer.axis.commits,
         **(ranges[-1] if ranges else _range_json(answer, None)),
         "ranges": ranges,
         "fault": evidence.fault and dataclasses.asdict(evidence.fault),
@@ -170,7 +171,7 @@ def _range_json(answer: BisectionAnswer, span: Span | None) -> dict[str, Any]:
     def edge(name: str, older: str | None = None, newer: str | None = None) -> dict[str, Any]:
         return {
             name: newer,
-            f"{name}_date": newer and words.date_of(answer, newer),
+            f"{name}_date": newer and answer.axis.date_of(newer),
             f"{name}_among": older and newer and answer.up_to(older, newer),
             f"{name}_compare": older and newer and words.compare_link(answer, older, newer),
         }

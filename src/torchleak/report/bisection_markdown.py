@@ -63,7 +63,7 @@ def _table(answer: BisectionAnswer) -> Iterator[str]:
     rows = [
         {
             answer.axis.package: release,
-            "released": words.date_of(answer, release),
+            "released": answer.axis.date_of(release),
             "verdict" if answer.metric == "leak" else answer.metric: words.verdict_of(found),
             "affected": "disputed"
             if release in disputed

@@ -6,7 +6,6 @@ from torchleak.bisection.answer import BisectionAnswer, Confirmation
 from torchleak.bisection.evidence import Evidence
 from torchleak.history.change import Span, estimates_in
 from torchleak.history.observation import Metric, Observation, ObservedFault
-from torchleak.releases.table import release_date
 from torchleak.report import wording
 from torchleak.report.costs import format_seconds
 from torchleak.report.finding import run_name
@@ -19,12 +18,8 @@ Fact = tuple[str, str]
 
 
 def compare_link(answer: BisectionAnswer, older: str, newer: str) -> str | None:
-    link = f"https://github.com/pytorch/pytorch/compare/v{older}...v{newer}"
-    return link if answer.axis.package == "torch" else None
-
-
-def date_of(answer: BisectionAnswer, release: str) -> str | None:
-    return release_date(release) if answer.axis.package == "torch" else None
+    one, other = map(answer.axis.revision_of, (older, newer))
+    return f"https://github.com/pytorch/pytorch/compare/{one}...{other}" if one and other else None
 
 
 def subject(answer: BisectionAnswer) -> str:
@@ -154,11 +149,16 @@ def _notes_on_search(answer: BisectionAnswer) -> Iterator[str]:
             "No release is recommended: a verdict changed when it was measured again, so "
             f"something other than the {answer.axis.package} release may decide it."
         )
-    elif evidence.affected and not answer.pin:
+    elif evidence.affected and not answer.pin and answer.axis.has_pins:
         yield "There is nothing to pin: no release was found safe."
     if doubtful := [r for r in evidence.skipped if r not in answer.excluded]:
         admitted = ", and the pin does not exclude them" if answer.pin else ""
         yield f"Releases without a verdict were stepped over{admitted}: {', '.join(doubtful)}."
+    if search.hints and not search.every and search.bears_out_hints(evidence):
+        yield (
+            "The shipped history chose the releases to measure, and they bear it out. It has this "
+            "fault in no other range; --fresh searches without it."
+        )
     inferred = [release for release in evidence.untried() if evidence.state(release) != "unknown"]
     if inferred:
         yield (
@@ -256,6 +256,9 @@ def _boundary_facts(answer: BisectionAnswer, label: str, older: str, newer: str)
         yield label, f"{_dated(answer, newer)} at the latest; no verdict on {_listed(places[:-1])}"
     if second:
         yield "", _confirmation_text(answer, second)
+    commits = answer.axis.commits
+    if older in commits and newer in commits:
+        yield "", f"from commit {commits[older]} to {commits[newer]}"
     if link := compare_link(answer, older, newer):
         yield "", link
 
@@ -283,7 +286,7 @@ def _amount(metric: Metric, value: float) -> str:
 
 
 def _dated(answer: BisectionAnswer, release: str) -> str:
-    date = date_of(answer, release)
+    date = answer.axis.date_of(release)
     return f"{release} ({date})" if date else release
 
 
