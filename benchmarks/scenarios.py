@@ -44,8 +44,8 @@ class Scenario(Probed):
         return self.probe.timing(self.request).time
 
     def peakmem_steps(self, variant: str, device: str) -> Estimate | None:
-        """Peak resident memory over the first steps at the timing size: never a verdict."""
-        return self.probe.timing(self.request).resident_peak
+        """What the first steps at the timing size add to the imports' resident memory."""
+        return self.probe.timing(self.request).added_resident_peak
 
     def track_peak_work_bytes(self, variant: str, device: str) -> Estimate | None:
         """Over the same steps, the device's peak; on cpu, of what the workload itself allocates."""

@@ -45,6 +45,7 @@ def timing(release, variant, seconds, spread=0.02, work=50 * MIB):
         anchor=RELEASES[0],
         anchor_seconds=0.01,
         peak_resident_bytes=work + (200 + 50 * RELEASES.index(release)) * MIB,
+        resident_at_import_bytes=(200 + 50 * RELEASES.index(release)) * MIB,
         peak_work_bytes=work,
         peak_work_noise_bytes=MIB,
     )

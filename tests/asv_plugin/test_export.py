@@ -13,7 +13,8 @@ LEAKED = "registry.track_leaked_bytes_per_step"
 
 def test_the_same_records_give_the_same_bytes(project):
     project.store("2.9.0", 100)
-    project.store("2.9.0", kind=Timing, seconds=[0.1, 0.2, 0.3], peak_resident_bytes=7)
+    resident = {"peak_resident_bytes": 107, "resident_at_import_bytes": 100}
+    project.store("2.9.0", kind=Timing, seconds=[0.1, 0.2, 0.3], **resident)
     export_results(project.results)
     first = contents(project.results)
     for path in project.results.rglob("*.json"):

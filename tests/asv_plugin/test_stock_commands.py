@@ -36,9 +36,10 @@ def test_each_method_returns_the_figure_that_is_exported_under_its_name():
     identity = dict.fromkeys(Entry.__struct_fields__[:9], "")
     figures = {"peak_host_bytes": 2, "peak_device_bytes": 3, "stranded_bytes": 4}
     time = {"seconds": [5], "interval": (4, 6), "anchor_seconds": 5}
+    peaks = {"peak_resident_bytes": 16, "resident_at_import_bytes": 9, "peak_work_bytes": 8}
     entries = {
         Record: Record(**identity, verdict="leak", bytes_per_step=1, **figures),
-        Timing: Timing(**identity, **time, peak_resident_bytes=7, peak_work_bytes=8),
+        Timing: Timing(**identity, **time, **peaks),
     }
     probe = SimpleNamespace(verdict=lambda _: entries[Record], timing=lambda _: entries[Timing])
     probed = probed_benchmarks(str(shipped_dir() / "benchmarks"))

@@ -24,6 +24,21 @@ def scenario(request):
     return SCENARIOS[request.param]
 
 
+@pytest.fixture(params=[name for name in SCENARIOS if not name.startswith("model_")])
+def reported(request):
+    return SCENARIOS[request.param]
+
+
+@pytest.mark.parametrize("name", [name for name in SCENARIOS if name.startswith("model_")])
+def test_a_model_claims_no_fault_and_has_its_real_size_on_a_gpu(name):
+    model = SCENARIOS[name]
+    assert {(v.role, v.figure) for v in model.variants.values()} == {("model", "leak")}
+    assert all(variant.about for variant in model.variants.values())
+    assert not model.upstream and model.is_timed_by_default
+    if model.role_on("nullcuda"):
+        assert model.has_timings_on("nullcuda") and model.timed_size("nullcuda") == "report"
+
+
 def test_the_five_reported_scenarios_are_the_timed_ones():
     timed = {name: found.default_variant for name, found in SCENARIOS.items() if found.timed}
     assert timed == REPORTED_DEFAULTS
@@ -45,15 +60,15 @@ def test_has_a_title_and_a_mechanism(scenario):
     assert mechanism
 
 
-def test_leads_with_its_case_and_has_a_control(scenario):
-    roles = [variant.role for variant in scenario.variants.values()]
+def test_leads_with_its_case_and_has_a_control(reported):
+    roles = [variant.role for variant in reported.variants.values()]
     assert roles[0] == "case"
     assert "control" in roles
     assert set(roles) <= {"case", "control", "workaround"}
-    for name, variant in scenario.variants.items():
+    for name, variant in reported.variants.items():
         assert re.fullmatch(r"[a-z][a-z0-9_]*", name)
         assert variant.about
-        assert all(scenario.variants[case].role == "case" for case in variant.belongs_to)
+        assert all(reported.variants[case].role == "case" for case in variant.belongs_to)
 
 
 def test_both_sizes_set_the_same_parameters(scenario):
@@ -62,9 +77,11 @@ def test_both_sizes_set_the_same_parameters(scenario):
 
 
 def test_a_timing_size_sets_them_too_wherever_one_is_timed(scenario):
-    declared = re.findall(r"^TIMING_SIZE = (.*)", scenario.source, re.MULTILINE)
+    declared = re.findall(r"^TIMING_SIZE = (\{[^}]*\})", scenario.source, re.MULTILINE)
     parameters = [ast.literal_eval(size).keys() for size in declared]
-    assert parameters == [scenario.sizes["quick"].keys()] * scenario.is_timed_by_default
+    has_real_size_only = scenario.is_model and not scenario.role_on("cpu")
+    needs_one = scenario.is_timed_by_default and not has_real_size_only
+    assert parameters == [scenario.sizes["quick"].keys()] * needs_one
 
 
 def test_is_at_home_on_a_real_device(scenario):
@@ -73,8 +90,8 @@ def test_is_at_home_on_a_real_device(scenario):
     assert set(scenario.report_size_on) <= set(scenario.devices)
 
 
-def test_says_what_upstream_claims(scenario):
-    upstream = scenario.upstream
+def test_says_what_upstream_claims(reported):
+    upstream = reported.upstream
     optional = {"also", "symptoms", "seen", "needs", "capacity"}
     assert set(upstream) - optional == {"url", "claim", "device", "introduced", "fixed"}
     assert upstream["claim"]

@@ -63,6 +63,20 @@ def test_the_first_method_stands_only_until_there_is_a_newer_timing(torchleak):
     assert "1 timings do not compare" in load_history().notes[0]
 
 
+def test_resident_peaks_with_mapped_files_stand_until_their_scenario_has_one_without(torchleak):
+    def resident():
+        return [
+            t.resident_peak and t.resident_peak.value for t in load_history().machines[0].timings
+        ]
+
+    keep(in_turns("2.5.1", 1.0))
+    assert resident() == [200 * MIB]
+    mended = {"peak_resident_bytes": 150 * MIB, "resident_at_import_bytes": 90 * MIB}
+    keep(in_turns("2.6.0", 2.0, work=60 * MIB, **mended))
+    assert resident() == [None, 150 * MIB]
+    assert changes(torchleak) == {"time": "worse", "peak": "worse"}
+
+
 def test_merged_shards_come_to_one_scale_and_another_anchor_stays_apart():
     later = {"date": "2026-02-01T00:00:00Z"}
     keep(in_turns("2.5.1", 1.0), in_turns("2.6.0", 3.3, anchor_seconds=3.0, **later))

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import psutil
 import pytest
 from sweep.tiny_project import install
 
-from torchleak.records.model import Timing
+from torchleak.records.model import TIMING_METHOD, Timing
 from torchleak.support.units import MIB
 from torchleak.sweep.plan import default_releases
 
@@ -27,6 +28,16 @@ def step(state):
     bytearray(state[0])
     time.sleep(state[1])
 '''
+MAPPER = """
+import mmap
+DEVICES = ["cpu"]
+def setup():
+    with open("data", "rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+def step(mapped):
+    mapped[::4096]
+    b"x" * (16 << 20 if mapped else 0)
+"""
 ONLY_NAP = ("--scenario", "nap", "--timings-only")
 
 
@@ -56,6 +67,30 @@ def test_an_anchor_that_has_had_its_turns_is_the_unit(napping):
     other, anchor = napping.run("--torch", "2.8.0,2.9.0", *ONLY_NAP)["timings"]
     assert other["anchor"] == anchor["anchor"] == anchor["torch"] == "2.9.0"
     assert set(anchor["seconds"]) == {other["anchor_seconds"]} and anchor["peak_work_bytes"]
+
+
+def test_a_timing_with_the_earlier_resident_figure_keeps_its_time_and_gets_new_peaks(project):
+    time = {"seconds": [7.0], "interval": (6.0, 8.0), "anchor": "2.9.0", "anchor_seconds": 5.0}
+    for variant in ("registered", "idle"):
+        old = {"method": TIMING_METHOD, "variant": variant, "peak_resident_bytes": 1}
+        project.store("2.8.0", kind=Timing, **old, **time)
+    options = ("--torch", "2.8.0", "--scenario", "registry", "--timings-only")
+    assert project.run(*options)["measured"] == 2
+    new = project.entries(Timing)[-1]
+    assert {name: getattr(new, name) for name in time} == time
+    assert new.peak_resident_bytes >= new.resident_at_import_bytes > MIB
+    assert project.run(*options)["measured"] == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells mapped files apart")
+def test_resident_peaks_leave_out_mapped_files_and_asv_leaves_out_the_imports(project):
+    Path("repro/mapper.py").write_text(MAPPER)
+    Path("data").write_bytes(bytes(64 * MIB))
+    scenarios = ("--scenario", "mapper", "--scenario", "import_torch")
+    project.run("--torch", "2.8.0", *scenarios, "--timings-only")
+    imported, mapper = (timing.peak_resident_bytes for timing in project.entries(Timing))
+    assert 15 * MIB < mapper - imported < 24 * MIB
+    assert project.exported("2.8.0")["mapper.peakmem_steps"][0] == pytest.approx(16 * MIB, rel=0.1)
 
 
 def test_an_interrupt_between_turns_leaves_no_process(napping):

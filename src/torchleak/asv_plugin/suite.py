@@ -60,8 +60,8 @@ _SCENARIO_FIGURES = (
     Figure("track_peak_device_bytes", "device peak above baseline", Record, _DEVICE_PEAK, _GPUS),
     Figure("track_stranded_bytes", "stranded bytes", Record, _STRANDED, _GPUS),
     _timed("time_step", "time per step", _TIME),
-    _timed("peakmem_steps", "peak resident memory", _RESIDENT),
-    _timed("track_peak_work_bytes", "peak of the work", attrgetter("work_peak")),
+    _timed("peakmem_steps", "resident peak above the imports", attrgetter("added_resident_peak")),
+    Figure("track_peak_work_bytes", "peak of the work", Timing, attrgetter("work_peak")),
 )
 _IMPORT_FIGURES = (
     _timed("time_import", "time", _TIME),
@@ -88,7 +88,9 @@ class Benchmark:
 
     @property
     def devices(self) -> list[str]:
-        return [device for device in self.figure.devices if self.target.role_on(device)]
+        target, is_timed = self.target, self.figure.kind is Timing
+        devices = filter(target.role_on, self.figure.devices)
+        return [device for device in devices if not is_timed or target.has_timings_on(device)]
 
     @property
     def axes(self) -> dict[str, list[str]]:

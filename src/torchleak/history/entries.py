@@ -53,7 +53,8 @@ def why_left_out(entry: Entry, targets: Mapping[str, Target]) -> str | None:
 def comparable(entries: Iterable[Entry], targets: Mapping[str, Target]) -> list[Timing]:
     """One machine's, with at most one for each release of a series, and each series on one scale.
 
-    A scenario's timings without an anchor stand only until it has one with an anchor.
+    A scenario's timings without an anchor stand only until it has one with an anchor, and its
+    resident peaks that count mapped files only until it has one that does not.
     """
     current = (converted(entry, targets) for entry in of_latest_builds(entries))
     timings = [t for t in current if isinstance(t, Timing) and not why_left_out(t, targets)]
@@ -64,7 +65,13 @@ def comparable(entries: Iterable[Entry], targets: Mapping[str, Target]) -> list[
         if members[0].scenario in anchored:
             members = [t for t in members if not t.time or (scale and t.anchor == scale.anchor)]
         chosen += best((_rescaled(timing, scale) for timing in members), Timing).values()
-    return chosen
+    retaken = {t.scenario for t in chosen if t.resident_at_import_bytes is not None}
+    return [
+        replace(t, peak_resident_bytes=None)
+        if t.counts_mapped_files and t.scenario in retaken
+        else t
+        for t in chosen
+    ]
 
 
 def first_on_scale(series: Iterable[Timing]) -> Timing | None:

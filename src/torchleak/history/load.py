@@ -100,7 +100,7 @@ def _arrange(
     for key, record in best(entries, Record).items():
         grouped[key.scenario, key.variant, key.device][key.torch or ""] = record
     timings = comparable(entries, targets)
-    timings = [timing for timing in timings if timing.has_value and timing.device != "nullcuda"]
+    timings = [timing for timing in timings if timing.has_value]
     timings.sort(key=lambda timing: positions[timing.torch or ""])
     timed: defaultdict[tuple[str, str | None, str], list[Timing]] = defaultdict(list)
     for timing in timings:

@@ -35,7 +35,8 @@ _GIVE_BACK_FREED_BLOCKS = {"MALLOC_MMAP_THRESHOLD_": str(128 * KIB)}
 class PeakFigures:
     work: Estimate
     resident_bytes: int
-    """Of the whole process, imports included."""
+    """Of the whole process, with its imports and without mapped files."""
+    resident_at_import: int = 0
     stepping: Stepping | None = None
     doubts: tuple[Doubt, ...] = ()
     """Of any process."""
@@ -58,6 +59,14 @@ def measure_peaks(measurer: Measurer, request: Request) -> PeakFigures | Unmeasu
         return _peaks_of_steps(measurer, at_timing_size(request))
     except Unavailable as error:
         return Unmeasured("unsupported", str(error))
+
+
+def measure_peaks_with_room(measurer: Measurer, request: Request) -> PeakFigures | Unmeasured:
+    """What torch itself allocates on a nullcuda that never fills."""
+    peaks = measure_peaks(measurer, dataclasses.replace(request, capacity=_ROOM_ENOUGH))
+    if isinstance(peaks, PeakFigures) and "unimplemented" in peaks.doubts:
+        return Unmeasured("unsupported", "it made a call that nullcuda does not implement")
+    return peaks
 
 
 def measure_need(measurer: Measurer, request: Request) -> PeakFigures | Unmeasured:
@@ -90,13 +99,14 @@ def _peaks_of_steps(measurer: Measurer, request: Request) -> PeakFigures | Unmea
         return dataclasses.replace(failure_of(job), ran_out_on=ran_out_on)
     highest = max(profiles, key=lambda profile: profile.peak.allocated)
     noise = RESIDENT_NOISE if "resident" in highest.doubts else _NOISE_WHEN_COUNTED
-    resident = max(profile.resident for profile in profiles)
+    fullest = max(profiles, key=lambda profile: profile.resident)
+    resident = fullest.resident, fullest.host_at_import
     doubts = tuple(sorted({doubt for profile in profiles for doubt in profile.doubts}))
     work = Estimate.around(highest.peak.allocated, noise)
     most = max(profile.peak.allocated + profile.convolution_workspace[1] for profile in profiles)
     # A call that failed may have sent the program another way.
     unseen = math.inf if "unimplemented" in doubts else most - highest.peak.allocated
-    return PeakFigures(work, resident, stepping, doubts, stepping.ran_out_on, unseen)
+    return PeakFigures(work, *resident, stepping, doubts, stepping.ran_out_on, unseen)
 
 
 def _ran_out_of(job: AnyRunner) -> Resource | None:
@@ -107,15 +117,19 @@ def _ran_out_of(job: AnyRunner) -> Resource | None:
 
 def _peaks_of_import(measurer: Measurer, request: Request) -> PeakFigures | Unmeasured:
     for _ in range(2):  # the first compiles bytecode
-        measurer.run(TimeImport(), job := Runner(request, StopRule()))
+        measurer.run(TimeImport(), job := Runner(request, StopRule()), _giving_back)
         if not (timed := job.last(Timed)):
             return failure_of(job)
         resident = timed.peak_resident_bytes
-    return PeakFigures(Estimate.around(resident, RESIDENT_NOISE), resident)
+    return PeakFigures(Estimate.around(resident, RESIDENT_NOISE), resident, resident)
+
+
+def _giving_back(variables: Mapping[str, str]) -> dict[str, str]:
+    return {**_GIVE_BACK_FREED_BLOCKS, **variables}
 
 
 def _launch(device: str, variables: Mapping[str, str]) -> dict[str, str]:
-    variables = {**_GIVE_BACK_FREED_BLOCKS, **variables}
+    variables = _giving_back(variables)
     try:
         return with_heap_counter(variables) if device == "cpu" else variables
     except Unavailable as error:

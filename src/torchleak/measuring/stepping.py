@@ -34,7 +34,7 @@ _found: WeakKeyDictionary[Measurer, dict[object, Stepping | Unmeasured]] = WeakK
 
 def at_timing_size(request: Request) -> Request:
     """Unless a size was asked for."""
-    has_one = request.target.timing_size and request.size is None
+    has_one = request.target.uses_timing_size(request.device) and request.size is None
     return dataclasses.replace(request, size="timing") if has_one else request
 
 

@@ -105,6 +105,6 @@ def open_host() -> Host:
 
 
 def peak_resident() -> int:
-    """What asv's `peakmem_` reads: the whole process, import included."""
+    """Of the whole process, mapped files included: for a system that does not tell those."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * KIB

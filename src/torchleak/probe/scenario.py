@@ -15,7 +15,7 @@ from torchleak.probe import nullcuda
 from torchleak.probe.channel import Channel
 from torchleak.probe.devices import Device, open_device
 from torchleak.probe.failure import describe, is_out_of_memory
-from torchleak.probe.host import open_host, peak_resident
+from torchleak.probe.host import open_host
 from torchleak.probe.observers import Observer, Setting, announce_torch, open_observer, prepare_for
 from torchleak.probe.origin import register_source
 from torchleak.probe.sampler import StepCounter
@@ -39,7 +39,9 @@ def run(job: Job, channel: Channel) -> NoReturn:
         gc.freeze()
         announce_torch(channel)
         if isinstance(job.task, TimeImport):
-            channel.close(Timed(seconds, peak_resident()))
+            from torchleak.probe.peak.host_peak import HostPeak  # which imports torch
+
+            channel.close(Timed(seconds, HostPeak().at_import))
         device = open_device(job.device)
         host = open_host()
         if job.task.calibrates:

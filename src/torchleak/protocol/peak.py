@@ -208,7 +208,7 @@ class Profile(Message):
     other_devices: int
     snapshot: dict[str, Any] | None
     resident: int = 0
-    """The peak of the whole process, imports included."""
+    """The peak of this process alone, with its imports and without mapped files."""
     gpu: int = 0
     """The fullest of those that the process used. The figures are for that one."""
     host_peak: int = 0

@@ -114,8 +114,11 @@ class Timing(Entry, kw_only=True, frozen=True, tag="timing"):
     anchor_seconds: Rate = 0.0
     """What the anchor took when the series began."""
     peak_resident_bytes: Difference | None = None
+    """Of the whole process, without mapped files."""
+    resident_at_import_bytes: Amount | None = None
+    """The part of it that the imports took. Without this, it counted mapped files too."""
     resident_noise: float = 0.01
-    """As a share. Freed blocks are given back at once, but which code is resident varies."""
+    """As a share. Freed blocks are given back at once, but malloc's free lists vary."""
     peak_work_bytes: Amount | None = None
     """The device's peak; on cpu, of what the workload itself allocates."""
     peak_work_noise_bytes: Amount = 0
@@ -146,18 +149,33 @@ class Timing(Entry, kw_only=True, frozen=True, tag="timing"):
         return Estimate.around(peak, noise) if peak else None
 
     @property
+    def added_resident_peak(self) -> Estimate | None:
+        """Above the imports, if their part was stored. It has the whole process's noise."""
+        whole, imports = self.resident_peak, self.resident_at_import_bytes
+        if whole is None or imports is None:
+            return whole
+        return Estimate.around(whole.value - imports, whole.high - whole.value)
+
+    @property
+    def counts_mapped_files(self) -> bool:
+        """Its resident peak then followed the page cache, and compares with none that does not."""
+        return self.peak_resident_bytes is not None and self.resident_at_import_bytes is None
+
+    @property
     def peak(self) -> Estimate | None:
         """The work's own, which the process's would hide. The import does no work."""
         return self.work_peak or self.resident_peak
 
     @property
     def has_value(self) -> bool:
-        return bool(self.seconds) or self.peak_resident_bytes is not None
+        peaks = self.peak_resident_bytes, self.peak_work_bytes
+        return bool(self.seconds) or peaks != (None, None)
 
     @property
     def is_settled(self) -> bool:
         """Whether `run` need not take it again, as it must one that is on no anchor's scale."""
-        return bool(self.has_value and self.anchor_seconds) or self.lack == "api"
+        is_on_scale = self.anchor_seconds or self.device == "nullcuda"  # which has no time
+        return bool(self.has_value and is_on_scale) or self.lack == "api"
 
     @property
     def is_skipped(self) -> bool:

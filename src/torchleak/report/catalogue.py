@@ -17,6 +17,7 @@ _CLAIMED = {
     "undated": "and not ruled out for this release",
     "other_releases": "for other releases",
 }
+_NO_CLAIM = {"url": None, "claim": "", "device": None, "introduced": None, "fixed": None}
 
 
 def catalogue_json(targets: Sequence[Target]) -> dict[str, Any]:
@@ -27,7 +28,7 @@ def catalogue_json(targets: Sequence[Target]) -> dict[str, Any]:
             "default_variant": target.default_variant,
             "variants": {name: vars(variant) for name, variant in target.variants.items()},
             "devices": _device_roles(target),
-            "upstream": dict(target.upstream),
+            "upstream": {**_NO_CLAIM, **target.upstream},
         }
         for target in targets
     ]

@@ -104,8 +104,9 @@ def summary(plans: Sequence[Plan], machine: str) -> dict[str, Any]:
 
 
 def _timing(timing: Timing) -> str:
-    peak = f", {format_bytes(timing.peak.value)}" if timing.peak else ""
-    return time_text(timing.time) + peak if timing.time else "no timing"
+    time, peak = timing.time, timing.peak
+    figures = time_text(time) if time else "", format_bytes(peak.value) if peak else ""
+    return ", ".join(filter(None, figures)) or "no timing"
 
 
 def _cell(record: Record | None) -> Text:
@@ -133,7 +134,7 @@ def _grid_lines(title: str, releases: list[str], rows: list[_GridRow], width: in
 
 
 def _timing_lines(title: str, plans: Sequence[Plan], width: int) -> Lines:
-    timings = [timing for plan in plans for timing in plan.timings if timing.time]
+    timings = [timing for plan in plans for timing in plan.timings if timing.has_value]
     cells = {(entry_name(timing), timing.torch): Text(_timing(timing)) for timing in timings}
     releases = [plan.release for plan in plans if plan.release in {t.torch for t in timings}]
     rows = [

@@ -69,6 +69,8 @@ class Plan:
     machine: str
     to_judge: list[Request] = field(default_factory=list)
     to_time: list[Request] = field(default_factory=list)
+    lacking_peaks: dict[Key, Timing] = field(default_factory=dict)
+    """The stored timings of those `to_time` whose time stands."""
     entries: list[Entry] = field(default_factory=list)
     known_failures: set[tuple[type, Key, str]] = field(default_factory=set)
     reused: int = 0
@@ -190,7 +192,7 @@ def _plan_release(
     for request in _requests(scope.targets, absent):
         key, target = request.key(release), request.target
         judged = scope.verdicts and target is not IMPORT_TORCH
-        timed = scope.timings and request.device != "nullcuda"
+        timed = scope.timings and target.has_timings_on(request.device)
         timed &= target.is_timed_by_default or scope.time_all
         timed &= not scope.is_bare_run or request.variant == target.default_variant
         if reason := absent[request.device]:
@@ -205,9 +207,11 @@ def _plan_release(
         if timed:
             timing = None if key.settings else timings.get(key[:4])
             if timing and timing.is_settled and counts(timing):
-                plan.reuse(timing, scope)
-            else:
-                plan.to_time.append(request)
+                if not timing.seconds or timing.resident_at_import_bytes is not None:
+                    plan.reuse(timing, scope)
+                    continue
+                plan.lacking_peaks[key] = timing
+            plan.to_time.append(request)
     # The import goes first: it leaves the bytecode that the other timings should start from.
     plan.to_time.sort(key=lambda request: request.target is not IMPORT_TORCH)
     return plan

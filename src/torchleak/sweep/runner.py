@@ -57,7 +57,9 @@ def _measure(
             yield from judge_all(plan.torch, plan.to_judge, order.jobs or default_jobs())
         if plan.to_time:
             with Measurer(plan.torch) as measurer:
-                yield from (timer.timing(measurer, request) for request in plan.to_time)
+                for request in plan.to_time:
+                    timed = plan.lacking_peaks.get(request.key(plan.release))
+                    yield timer.timing(measurer, request, timed)
 
 
 def _install(plan: Plan, held: ExitStack) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from torchleak.history.entries import comparable, first_on_scale
 from torchleak.measuring.archive import Archive
 from torchleak.measuring.measurer import Measurer
-from torchleak.measuring.peaks import measure_peaks
+from torchleak.measuring.peaks import PeakFigures, measure_peaks, measure_peaks_with_room
 from torchleak.measuring.request import Request
 from torchleak.measuring.turns import time_in_turns, why_untimed
 from torchleak.records.model import TIMING_METHOD, Key, Timing
@@ -18,6 +18,8 @@ from torchleak.support.estimate import Estimate, Unmeasured
 from torchleak.support.progress import OnceLog
 from torchleak.targets.catalogue import IMPORT_TORCH
 from torchleak.trace.model import Limits
+
+_TIME = ("seconds", "interval", "unsteady", "anchor", "anchor_seconds")
 
 
 class Timer(ExitStack):
@@ -33,10 +35,19 @@ class Timer(ExitStack):
         self._units: dict[Key, Estimate] = {}
         self._log = OnceLog()
 
-    def timing(self, measurer: Measurer, request: Request) -> Timing:
-        """Raises only UsageError: whatever else goes wrong is the timing's reason."""
-        peaks = why_untimed(measurer, request) or measure_peaks(measurer, request)
-        time = peaks if isinstance(peaks, Unmeasured) else self._time(measurer, request)
+    def timing(self, measurer: Measurer, request: Request, timed: Timing | None = None) -> Timing:
+        """Raises only UsageError: whatever else goes wrong is the timing's reason.
+
+        With `timed`, its time is kept and only the peaks are taken.
+        """
+        time: dict[str, Any] | Unmeasured = {name: getattr(timed, name) for name in _TIME if timed}
+        if request.device == "nullcuda":
+            peaks = measure_peaks_with_room(measurer, request)
+        else:
+            peaks = why_untimed(measurer, request) or measure_peaks(measurer, request)
+            if isinstance(peaks, PeakFigures) and not timed:
+                time = self._time(measurer, request)
+        time = peaks if isinstance(peaks, Unmeasured) else time
         size = request.target.timed_size(request.device)
         fields = {**measurer.describe(request), "method": TIMING_METHOD, "size": size}
         if isinstance(time, Unmeasured):
@@ -45,7 +56,10 @@ class Timer(ExitStack):
         if request.target is not IMPORT_TORCH:
             fields["peak_work_bytes"] = round(peaks.work.value)
             fields["peak_work_noise_bytes"] = round(peaks.work.high - peaks.work.value)
-        timing = Timing(**fields, **time, peak_resident_bytes=peaks.resident_bytes)
+        if request.device != "nullcuda":  # whose host memory is not a GPU machine's
+            fields["peak_resident_bytes"] = peaks.resident_bytes
+            fields["resident_at_import_bytes"] = peaks.resident_at_import
+        timing = Timing(**fields, **time)
         self._known.append(timing)
         return timing
 

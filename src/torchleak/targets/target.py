@@ -16,7 +16,7 @@ _LONGEST_LINE = 160
 @dataclass(frozen=True)
 class Variant:
     role: str = "case"
-    """`case`, `control` or `workaround`."""
+    """`case`, `control` or `workaround`; or `model`, which is everyday work and no fault."""
     about: str = ""
     injected: bool = False
     """The scenario plants the fault itself, so no release is to blame."""
@@ -68,8 +68,19 @@ class Target:
         return next(iter(self.variants), None)
 
     @property
+    def is_model(self) -> bool:
+        """Everyday work, which is there for its time and peak and comes from no report."""
+        return any(variant.role == "model" for variant in self.variants.values())
+
+    @property
     def is_timed_by_default(self) -> bool:
-        return self.timed or any(variant.figure != "leak" for variant in self.variants.values())
+        has_cost = any(variant.figure != "leak" for variant in self.variants.values())
+        return self.timed or self.is_model or has_cost
+
+    def has_timings_on(self, device: str) -> bool:
+        """On nullcuda a timing is only a peak, so it is taken only where the peak is the point."""
+        raises_peak = any(variant.figure == "peak" for variant in self.variants.values())
+        return device != "nullcuda" or self.is_model or raises_peak
 
     def source_line(self, file: str, line: int) -> str:
         """Of any file. The target's own lines may differ from those on disk, as a notebook's do."""
@@ -88,7 +99,13 @@ class Target:
 
     def timed_size(self, device: str) -> str:
         """As a timing's record names it."""
-        return f"timing-{self.timing_size}" if self.timing_size else self.default_size(device)
+        is_own = self.uses_timing_size(device)
+        return f"timing-{self.timing_size}" if is_own else self.default_size(device)
+
+    def uses_timing_size(self, device: str) -> bool:
+        """A model keeps its real size on a GPU."""
+        is_real = self.is_model and self.default_size(device) == "report"
+        return bool(self.timing_size) and not is_real
 
 
 def torch_device(device: str) -> str:

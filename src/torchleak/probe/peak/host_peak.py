@@ -20,20 +20,20 @@ class HostPeak:
     """Without mapped files, which the kernel can drop. Only Linux tells those, and the workers."""
 
     def __init__(self) -> None:
-        self._own = self._workers = 0
+        self.own = self._workers = 0
         self._next_walk = 0.0
         self.at_import = self.read()
 
     def read(self) -> int:
         highest, in_files = kernel_figures("/proc/self/status", b"VmHWM", b"RssFile")
-        self._own = max(self._own, highest - in_files if highest else peak_resident())
+        self.own = max(self.own, highest - in_files if highest else peak_resident())
         if highest and (began := time.monotonic()) >= self._next_walk and has_children():
             files = (f"/proc/{pid}/smaps_rollup" for pid in descendants(os.getpid()))
             private = sum(kernel_figures(file, b"Private_Dirty")[0] for file in files)
             self._workers = max(self._workers, private)
             pause = _PAUSE_PER_SECOND_OF_WALKING * (time.monotonic() - began)
             self._next_walk = began + max(_SECONDS_BETWEEN_WALKS, pause)
-        return self._own + self._workers
+        return self.own + self._workers
 
 
 def most_pinned_bytes(device: str) -> int | None:

@@ -10,7 +10,6 @@ from dataclasses import replace
 from torchleak.probe import allocator, nullcuda
 from torchleak.probe.channel import Channel
 from torchleak.probe.gpu_use import gpu_use
-from torchleak.probe.host import peak_resident
 from torchleak.probe.nullcuda import convolutions
 from torchleak.probe.nullcuda.runtime import runtime
 from torchleak.probe.observers import identify_process
@@ -49,7 +48,7 @@ class PeakRecorder:
         self.ledger = _open_ledger(task)
         self.phases = PhaseHooks(self.ledger)
         self.coverage = Coverage(self.phases, task.budget or 0)
-        self._host = None if task.only_total else HostPeak()
+        self._host = HostPeak()
         self._guesses = None
         if not task.only_total:
             self.phases.install()
@@ -78,8 +77,7 @@ class PeakRecorder:
     def step_ended(self, counter: StepCounter) -> None:
         ledger, source = self.ledger, counter.step_kind.source
         ledger.catch_up()
-        if self._host:
-            self._host.read()
+        self._host.read()
         if counter.step > 0:
             ledger.mark(source)
             self._steps[source] = self._steps.get(source, 0) + 1
@@ -107,7 +105,7 @@ class PeakRecorder:
             Channel(folder).send(self.profile())
 
     def profile(self) -> Profile:
-        host_peak = self._host.read() if self._host else 0
+        host_peak = self._host.read()
         if not self._task.only_total:
             gpu_use.find()
             self.phases.label_everything()
@@ -143,10 +141,10 @@ class PeakRecorder:
             doubts=tuple(sorted({*ledger.doubts, *self._doubts_on_nullcuda(guesses)})),
             other_devices=len(self.ledger.parts()) - 1,
             snapshot=self.ledger.snapshot,
-            resident=peak_resident(),
+            resident=self._host.own,
             gpu=ledger.index,
             host_peak=host_peak,
-            host_at_import=self._host.at_import if self._host else 0,
+            host_at_import=self._host.at_import,
             pinned_bytes=most_pinned_bytes(self._task.device),
             convolution_workspace=convolutions.workspace_range() if is_simulated else (0, 0),
             guesses=guesses,
