@@ -202,6 +202,12 @@ def test_a_failure_in_the_first_backward_pass_is_in_step_1(peak, optimizer):
     assert (failed["phase"], failed["step"]) == ("backward", 1)
 
 
+def test_nothing_is_promised_before_the_optimizer_has_taken_a_step(peak):
+    found = peak("adam = torch.optim.Adam(model.parameters())\nwhile True: step(1)", budget=0.05)
+    assert found["fits"] is None
+    assert "optimizer had not taken a step" in json.dumps(found)
+
+
 def test_a_convolutions_workspace_is_given_as_a_range(peak):
     found = peak("torch.nn.Conv2d(64, 64, 3).cuda()(torch.ones(8, 64, 99, 99).cuda())")
     least, most = found["convolution_workspace_bytes"]

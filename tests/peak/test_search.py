@@ -55,6 +55,8 @@ EPOCH = Loop("train.py", 2, around=Loop("train.py", 1))
         (TRAINING, {"min_steps": 7}, 7),
         (["backward"] * 8 + TRAINING, {}, 11),
         (["model"] * 4 + TRAINING, {}, 7),
+        (["model"] * 80 + TRAINING, {"running": (LoopProgress(EPOCH, 35),)}, 83),
+        (["model"] * 80 + TRAINING, {}, 31),
         (TRAINING[:9] + ["model"] * 5 + TRAINING, {"mentions": True}, 15),
         (TRAINING[:9] + ["model"] * 5 + TRAINING, {"running": (LoopProgress(EPOCH, 5),)}, 15),
         (TRAINING, {"running": (LoopProgress(EPOCH, 500),)}, 3),
@@ -65,6 +67,14 @@ EPOCH = Loop("train.py", 2, around=Loop("train.py", 1))
 )
 def test_it_waits_for_the_optimizer_and_for_validation(sources, options, expected):
     assert steps_followed(sources, **options) == expected
+
+
+def test_the_time_to_compile_a_first_evaluation_is_not_counted():
+    progress = PeakProgress(Limits(budget=2))
+    for number, now in enumerate((0, 200, 201, 202, 203)):
+        step = Stepped(StepKind("model"), number, (), True, True, True)
+        assert not progress.is_enough_with(step, now)
+    assert progress.awaits_optimizer
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,8 @@ LEAST_STEPS = 3
 BUDGETS_OF_PATIENCE = 15
 # Steps that were alike so far may not stay so, so a program that ends this soon is left to.
 _BUDGETS_TO_THE_END = 4
+_BUDGETS_FOR_THE_OPTIMIZER = 60
+_BEFORE_THE_OPTIMIZER = ("backward", "model", "batch", "loop")
 _MOST_STEPS_FOR_THE_LARGEST = 30
 _SILENT_SECONDS, _SECONDS_FOR_OTHER_PROCESSES = 2.0, 15.0
 # After a refusal: to raise, or to take one more step, and so to report.
@@ -31,7 +33,7 @@ class PeakProgress:
         self._steps: Counter[str] = Counter()
         self._began: dict[str, float] = {}
         self._in_validation = False
-        self.has_validated = False
+        self.has_validated = self.awaits_optimizer = False
         self.heard_at = 0.0
         self.running: tuple[LoopProgress, ...] = ()
         """At the latest step of the main source."""
@@ -51,8 +53,10 @@ class PeakProgress:
 
     def is_enough_with(self, step: Stepped, now: float) -> bool:
         source, limits, self.heard_at = step.step_kind.source, self._limits, now
-        self._began.setdefault(source, now)
+        if not self._steps[source]:  # the first step may compile for minutes, and is not timed
+            self._began[source] = now
         self._steps[source] += step.step > 0
+        self.awaits_optimizer = step.has_optimizer and self.source in _BEFORE_THE_OPTIMIZER
         if source == self.source:
             self.running = step.running
         if source in TRAINING:
@@ -73,6 +77,8 @@ class PeakProgress:
             return False
         if is_at_limit:
             return True
+        if self.awaits_optimizer and self._loop_ends_in_time(step, seconds):
+            return False
         return seconds >= limits.budget and (patience <= 0 or not self._expects(step, patience))
 
     @property
@@ -96,9 +102,14 @@ class PeakProgress:
             return pass_left < left
         return seconds < BUDGETS_OF_PATIENCE * budget
 
+    def _loop_ends_in_time(self, step: Stepped, seconds: float) -> bool:
+        """An opening evaluation, or the accumulation of gradients, is worth a longer wait."""
+        left = _BUDGETS_FOR_THE_OPTIMIZER * self._limits.budget - seconds
+        return any(e.seconds_left is not None and e.seconds_left < left for e in step.running)
+
     def _expects(self, step: Stepped, patience: float) -> bool:
         """Whether something that may need more memory is still to come."""
-        if step.has_optimizer and self.source in ("backward", "model", "batch", "loop"):
+        if self.awaits_optimizer:
             return True
         if self.has_validated:
             return False

@@ -14,6 +14,7 @@ from torchleak.measuring.request import Request
 from torchleak.measuring.runner import Runner
 from torchleak.peak.certainty import fills_up, gaps_in_data, later_loader
 from torchleak.peak.model import Capacity, Peak
+from torchleak.protocol.jobs import Step
 from torchleak.protocol.messages import Environment
 from torchleak.protocol.peak import FindPeak, Profile
 from torchleak.support.errors import UsageError
@@ -194,6 +195,9 @@ def _reasons_to_be_unsure(
     for pid, profile in profiles.items():
         running = job.rule.progress[pid].running if pid in job.rule.progress else ()
         yield from gaps_in_data(profile, running, was_stopped=peak.was_stopped)
+        is_found = job.request.target.step == Step() and pid in job.rule.progress
+        if peak.was_stopped and is_found and job.rule.progress[pid].awaits_optimizer:
+            yield "its optimizer had not taken a step yet; a longer --budget would wait for one"
         room = peak.room.usable or profile.device_size
         if room is None:
             continue

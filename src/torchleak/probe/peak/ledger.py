@@ -176,12 +176,13 @@ class Ledger:
             for tensor, module in tensors:
                 try:
                     local = getattr(tensor, "_local_tensor", tensor)  # a DTensor's own shard
-                    if (device := local.device).type == self.device_type:
+                    is_fake = type(local).__name__ == "FakeTensor"  # its address gives a warning
+                    if not is_fake and (device := local.device).type == self.device_type:
                         address, shape = self._address(local), tuple(map(int, local.shape))
                         labels.append(
                             TensorLabel(address, shape, local.dtype, role, module, device.index)
                         )
-                except Exception:  # None, or a sparse, nested or fake tensor
+                except Exception:  # None, or a sparse or nested tensor
                     continue
         if labels:
             self.apply(labels)
