@@ -190,10 +190,13 @@ def test_a_later_loader_counts_if_its_batches_may_not_fit(peak, rows, fits):
     assert found["fits"] is fits
 
 
-def test_a_size_from_a_made_up_value_is_no_promise(peak):
-    found = peak("step(1 + int(torch.ones(4).cuda().sum()) * 0)\ntorch.zeros(step(1).long())")
+@pytest.mark.parametrize(
+    "source", ["step(1 + int(torch.ones(4).cuda().sum()))", "torch.zeros(step(1).long())"]
+)
+def test_a_size_from_a_made_up_value_is_no_promise(peak, source):
+    found = peak(source)
     assert found["fits"] is None
-    assert f"train.py:{LINE + 1}" in found["unsure"][0]
+    assert f"train.py:{LINE}" in found["unsure"][0]
 
 
 @pytest.mark.parametrize("optimizer", ["", "optimizer = torch.optim.SGD(model.parameters(), 1)\n"])
