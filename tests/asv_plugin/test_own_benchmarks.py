@@ -93,7 +93,9 @@ def test_what_is_kept_follows_asvs_options(project):
     assert not project.results.exists()
     existing = ("-E", f"existing:{install('2.9.0').python}", "--set-commit-hash", "2.9.0")
     assert re.search(r"track_minor +9", project.call("asv", "run", "-b", MINOR, *existing)[0])
-    assert not list(project.results.rglob("*.jsonl"))
+    assert [path.stem for path in project.results.rglob("*.jsonl")] == ["2.9.0+local"]
+    project.call("asv", "rm", "-y", "commit_hash=v2.9.0+local")
+    shutil.rmtree(project.results)
 
     project.call("asv", "run", "2.7.1,2.8.0,2.9.0", "-b", MINOR, status=2)
     kept = contents(project.results)

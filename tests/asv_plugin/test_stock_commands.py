@@ -99,10 +99,10 @@ def test_a_bare_run_measures_the_newest_release_once_and_leaves_torchleaks_recor
     assert project.run("--torch", "latest", "--device", "cpu")["measured"] == 0
 
 
-def test_a_dry_run_and_an_existing_interpreter_add_nothing_to_the_history(project):
+def test_a_dry_run_adds_nothing_to_the_history(project):
     project.call("asv", "run", "2.8.0", "--bench", LEAKED, "--dry-run")
     python = install("2.9.0").python
-    out, _ = project.call("asv", "run", "--bench", LEAKED, "-E", f"existing:{python}")
+    out, _ = project.call("asv", "run", "-b", LEAKED, "-E", f"existing:{python}", "--dry-run")
     assert re.search(r"registered +100k", out)
     assert project.entries() == []
 

@@ -3,6 +3,6 @@
 
 def setup() -> None:
     """asv calls this on loading the plugin. It finds subclasses by their having been imported."""
-    from torchleak.asv_plugin import hooks, publisher  # noqa: F401
+    from torchleak.asv_plugin import environment, hooks, publisher  # noqa: F401
 
     hooks.install_hooks()

@@ -1,10 +1,10 @@
-"""One asv environment that stands for every release's own, so that a benchmark stays one line."""
+"""An asv environment that stands for every release's own, so that a benchmark stays one line.
 
-import json
-import os
+There is one for each combination of asv's `matrix`, which concerns the user's own benchmarks alone.
+"""
+
+import re
 from contextlib import ExitStack
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from asv import util
@@ -12,36 +12,37 @@ from asv.console import log
 from asv.environment import Environment
 
 from torchleak.asv_plugin.export import ENVIRONMENT
-from torchleak.asv_plugin.history import release_of
+from torchleak.asv_plugin.history import torch_tagged
 from torchleak.environments.cache import use_environment
-from torchleak.environments.interpreter import Interpreter
-from torchleak.measuring.devices import why_absent
-from torchleak.measuring.measurer import Torch
-from torchleak.support.errors import Unavailable
-
-PROBED_MODULE = "scenarios"
-"""The one module in benchmarks/ that runs in asv's own process."""
-
-_LENT = ("asv_runner", "pympler")  # pure Python; pympler is for mem_ benchmarks
-_NOT_FOR_A_RELEASE = ("PYTHONHOME", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+from torchleak.records.own_results import MatrixEntry
+from torchleak.releases.builds import Build
+from torchleak.support.errors import Unavailable, UsageError
 
 
 class ReleaseEnvironment(Environment):  # type: ignore[misc]
-    tool_name = name = dir_name = ENVIRONMENT
+    tool_name = ENVIRONMENT
     matches_python_fallback = False
 
     def __init__(
         self, conf: Any, python: str, requirements: dict[str, str], tagged_env_vars: dict[Any, str]
     ) -> None:
-        if requirements or tagged_env_vars:
-            raise util.UserError(
-                "torchleak keeps one standard environment for each release. Take `matrix` and "
-                "`include` out of asv.conf.json; `torchleak check --with` adds packages."
-            )
-        self.release: str | None = None
+        variables = {name: value for (_, name), value in tagged_env_vars.items()}
+        for name, value in (*requirements.items(), *variables.items()):
+            if not isinstance(value, str):
+                raise UsageError(f"In asv.conf.json's matrix, write {name}'s value as \"{value}\".")
+        self.matrix = MatrixEntry(dict(requirements), variables)
+        self.wanted = [_requirement(*each) for each in requirements.items()]
+        """The matrix's packages, as pip takes them."""
+        self.torch: str | Build | None = None
         self._tag: str | None = None
         self._held = ExitStack()
-        super().__init__(conf, python, {}, {})
+        super().__init__(conf, python, requirements, tagged_env_vars)
+
+    @property
+    def name(self) -> str:
+        return self.matrix.name
+
+    dir_name = name
 
     @property
     def installed_commit_hash(self) -> str | None:
@@ -52,45 +53,30 @@ class ReleaseEnvironment(Environment):  # type: ignore[misc]
 
     def install_project(self, conf: Any, repo: Any, commit_hash: str) -> None:
         self._held.close()
-        self.release = self._tag = None
+        self.torch = self._tag = None
         try:
-            self._held.enter_context(use_environment(release_of(commit_hash)))
+            self._held.enter_context(use_environment(torch_tagged(commit_hash)))
         except Unavailable as error:
             log.error(str(error))
             # The one exception after which asv goes on to the next release.
             raise util.ProcessError(["install", commit_hash], 1, "", str(error)) from None
-        self.release, self._tag = release_of(commit_hash), commit_hash
+        self.torch, self._tag = torch_tagged(commit_hash), commit_hash
 
 
-def torch_of(env: Any) -> Torch:
-    release = env.release if isinstance(env, ReleaseEnvironment) else None
-    return release or Path(env._executable)
+def _requirement(name: str, version: str) -> str:
+    from torchleak.environments.extras import parse_requirements
 
-
-class ReleaseRunner:
-    """Runs asv's benchmark.py with one torch, and installs nothing into its interpreter."""
-
-    def __init__(self, env: Any, torch: Torch) -> None:
-        self.env_vars: dict[str, str] = env._global_env_vars | env.env_vars
-        self._torch = torch
-
-    def run(self, args: list[str], **options: Any) -> Any:
-        variables = {**os.environ, **self.env_vars}
-        with ExitStack() as held:
-            if isinstance(self._torch, Path):
-                interpreter = Interpreter(self._torch)
-            else:
-                # An ordinary benchmark may use the GPU, which a lean install cannot.
-                device = "cpu" if why_absent("cuda", self._torch) else "cuda"
-                interpreter = held.enter_context(use_environment(self._torch, device))
-                variables = {k: v for k, v in variables.items() if k not in _NOT_FOR_A_RELEASE}
-            settings = {"script": args[0], "lent": _lent_packages(), "left_out": PROBED_MODULE}
-            launcher = Path(__file__).with_name("in_release.py")
-            command = [str(interpreter.executable), str(launcher), json.dumps(settings), *args[1:]]
-            options["env"] = {**variables, **interpreter.environment}
-            return util.check_output(command, **options)
-
-
-def _lent_packages() -> dict[str, str]:
-    specs = filter(None, map(find_spec, _LENT))
-    return {spec.name: str(Path(spec.origin).parents[1]) for spec in specs if spec.origin}
+    text = name.removeprefix("pip+") + "==" * version[:1].isdigit() + version
+    try:
+        [requirement] = parse_requirements([text])
+    except UsageError:
+        raise UsageError(
+            f"{name!r}: {version!r} in asv.conf.json's matrix is no package and version. Write it "
+            'like "einops": ["0.8.1"], or with [""] for the newest.'
+        ) from None
+    if re.fullmatch("(py)?torch", requirement.name, re.IGNORECASE):
+        raise UsageError(
+            f"asv.conf.json's matrix names {requirement.name}, which is what asv steps through. "
+            "Take it out, and name the releases or a wheel: asv run 2.8.0,2.9.0"
+        )
+    return text

@@ -1,16 +1,19 @@
 """Where asv has no extension point. This is private API, which is why asv's version is pinned."""
 
 import logging
+import os
 import signal
 import tempfile
 from argparse import Namespace
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from asv import results as asv_results
 from asv.benchmarks import Benchmarks
 from asv.commands.asv_profiling import Profile
 from asv.commands.check import Check
@@ -25,30 +28,23 @@ from asv.commands.show import Show
 from asv.commands.update import Update
 from asv.machine import Machine
 from asv.repo import get_repo
-from asv.results import Results
 from asv.util import UserError
+from asv_runner.console import color_print
 
-from torchleak.asv_plugin.discovery import Discovery
-from torchleak.asv_plugin.export import export_results, official_entries, result_file
+from torchleak.asv_plugin.export import result_name, stored_entries
 from torchleak.asv_plugin.history import release_of
-from torchleak.asv_plugin.noise import stats_of_result
 from torchleak.asv_plugin.publisher import finish_pages, refuse_foreign_pages, site_around
-from torchleak.asv_plugin.spawner import ReleaseSpawner
-from torchleak.asv_plugin.workspace import Workspace
-from torchleak.measuring.archive import Archive
-from torchleak.measuring.request import Request
-from torchleak.records.hardware import describe_this_machine, read_description
+from torchleak.asv_plugin.workspace import Place, Workspace, list_packages
+from torchleak.records.hardware import read_description
 from torchleak.records.machine import machine_name
-from torchleak.records.model import Entry
 from torchleak.records.ownership import ForeignResults
 from torchleak.records.store import RecordStore
-from torchleak.report.sweep import warn_of_unusual_conditions
+from torchleak.releases.table import is_release
 from torchleak.support.errors import TorchleakError
-from torchleak.support.server import open_server
+from torchleak.support.progress import log
 from torchleak.support.text import printable
-from torchleak.sweep.timer import Timer
-from torchleak.targets.catalogue import IMPORT_TORCH
-from torchleak.trace.model import Limits
+
+_WHOLE_VERSION = 80
 
 AsvCommand = Callable[[], int | None]
 """asv's own command, which returns its exit code."""
@@ -59,10 +55,14 @@ def install_hooks() -> None:
     for handler in logging.getLogger().handlers:  # asv's own, which torchleak's progress reaches
         handler.addFilter(_as_plain_text)
     Machine.load = staticmethod(_named_machine)
+    # A tag is whole: asv would cut it short, and take a release's for the start of a build's.
+    asv_results.get_filename = lambda machine, *rest: os.path.join(machine, result_name(*rest))
+    asv_results.get_result_hash_from_prefix = lambda folder, machine, tag: tag
     for command in (Run, Continuous, Find):
         _wrap(command, _measure)
-    for command in (Check, Show, Update):
-        _wrap(command, _read)
+    for command in (Check, Update):
+        _wrap(command, _check)
+    _wrap(Show, _show)
     _wrap(Compare, _compare)
     _wrap(Preview, _preview)
     _wrap(Profile, _refuse_to_profile)
@@ -81,9 +81,11 @@ def _wrap(command: Any, around: Callable[[AsvCommand, Any, Namespace], int | Non
 
     def run(conf: Any, arguments: Namespace, **options: Any) -> int | None:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+        if len(conf.pythons) > 1:
+            log.warning("`pythons` in asv.conf.json is ignored: each release has its own Python.")
+            conf.pythons = conf.pythons[:1]
         try:
-            with patch.object(Benchmarks, "_disc_benchmarks", Discovery()):
-                return around(lambda: stock(conf, arguments, **options), conf, arguments)
+            return around(lambda: stock(conf, arguments, **options), conf, arguments)
         except ForeignResults as error:
             raise UserError(
                 f"{error.cause}, so it is left as it is. Move it away, or set results_dir and "
@@ -98,62 +100,65 @@ def _wrap(command: Any, around: Callable[[AsvCommand, Any, Namespace], int | Non
 
 
 @contextmanager
-def _in_workspace(conf: Any) -> Iterator[Workspace]:
+def _in_workspace(conf: Any, holds: Callable[[str], bool]) -> Iterator[Workspace]:
     results = Path(conf.results_dir)
     store = RecordStore(results)
-    stored = {name: official_entries(store, name) for name in store.machines()}
+    stored = {name: stored_entries(store, name) for name in store.machines()}
     machines = {n: (read_description(results / n) or {}, own) for n, own in stored.items() if own}
     with tempfile.TemporaryDirectory() as scratch, patch.object(conf, "results_dir", scratch):
-        yield Workspace(Path(scratch), machines, results)
+        yield Workspace(Path(scratch), machines, results, holds=holds)
 
 
-def _read(stock: AsvCommand, conf: Any, arguments: Namespace) -> int | None:
-    with _in_workspace(conf):
+def _versions_named(conf: Any, *names: str) -> list[str]:
+    return [release_of(get_repo(conf).get_hash_from_name(name)) for name in names]
+
+
+def _check(stock: AsvCommand, conf: Any, arguments: Namespace) -> int | None:
+    from torchleak.asv_plugin.discovery import Discovery  # slow, and not needed to read results
+
+    discovery = patch.object(Benchmarks, "_disc_benchmarks", Discovery())
+    with _in_workspace(conf, lambda version: False), discovery:
         return stock()
 
 
 def _measure(stock: AsvCommand, conf: Any, arguments: Namespace) -> int | None:
+    from torchleak.asv_plugin.measuring import Measuring, take_interpreters_as_builds
+
     if getattr(arguments, "profile", False):
         _refuse_to_profile(stock, conf, arguments)
-    arguments.parallel = 1  # there is one environment, and it holds locks
-    warn_of_unusual_conditions()
-    results, asv_save = Path(conf.results_dir).absolute(), Results.save
-    archive = Archive(arguments.machine, results)
-    keeps = not (getattr(arguments, "dry_run", False) or getattr(arguments, "skip_save", False))
+    take_interpreters_as_builds(arguments)
+    results = Path(conf.results_dir).absolute()
+    needs_all = getattr(arguments, "range", None) in ("EXISTING", "NEW")
+    with _in_workspace(conf, lambda version: needs_all and is_release(version)) as workspace:
+        status = Measuring(arguments, results, workspace).run(stock)
+    if hasattr(arguments, "base"):
+        _note_other_packages(workspace, machine_name(arguments.machine))
+    return status
 
-    def keep(entry: Entry) -> None:
-        if keeps and entry.build:
-            if entry.build != "external":
-                describe_this_machine(archive.history, archive.machine)
-            archive.keep(entry)
 
-    def save(measured: Any, folder: str) -> None:
-        asv_save(measured, folder)
-        if not Request(IMPORT_TORCH).settings():
-            workspace.copy_back(results)
+def _show(stock: AsvCommand, conf: Any, arguments: Namespace) -> int | None:
+    wanted = _versions_named(conf, arguments.commit) if arguments.commit else None
+    conf.hash_length, stock_print = _WHOLE_VERSION, Show._print_benchmark
 
-    def get_spawner(env: Any, root: str, launch_method: str) -> ReleaseSpawner:
-        return ReleaseSpawner(env, root, timer, keep)
+    def print_benchmark(machine: str, result: Any, benchmark: Any, **options: Any) -> None:
+        stock_print(machine, result, benchmark, **options)
+        place = Place(machine, release_of(result.commit_hash), result.env_name, benchmark["name"])
+        if (own := workspace.own.get(place)) and own.packages:
+            color_print(printable(f"  packages: {list_packages(own.packages)}\n"))
 
-    with ExitStack() as stack:
-        if keeps:
-            archive.history.refuse_foreign(archive.machine)
-            export_results(results)
-            stack.callback(export_results, results)
-        workspace = stack.enter_context(_in_workspace(conf))
-        budget = 0.0 if getattr(arguments, "quick", False) else Limits.budget
-        timer = stack.enter_context(Timer(archive, budget=budget))
-        stack.enter_context(patch("asv.results.compute_stats", stats_of_result))
-        stack.enter_context(patch.object(Results, "save", save))
-        stack.enter_context(patch("asv.runner.get_spawner", get_spawner))
-        status = stock()
-    # Where --bench chose, a file that could not be imported may not have been asked for.
-    return status or (2 if Benchmarks._disc_benchmarks.left_some_out and not arguments.bench else 0)
+    with (
+        _in_workspace(conf, lambda version: wanted is None or version in wanted) as workspace,
+        patch.object(Show, "_print_benchmark", print_benchmark),
+    ):
+        return stock()
 
 
 def _remove(stock: AsvCommand, conf: Any, arguments: Namespace) -> int | None:
+    def is_meant(tag: str, given: str) -> bool:
+        return tag.startswith(given) if is_release(release_of(tag)) else tag == given
+
     results = Path(conf.results_dir)
-    with _in_workspace(conf) as workspace:
+    with _in_workspace(conf, bool) as workspace, patch("asv.util.hash_equal", is_meant):
         status = stock()
         workspace.copy_back(results)
     return status
@@ -161,36 +166,51 @@ def _remove(stock: AsvCommand, conf: Any, arguments: Namespace) -> int | None:
 
 def _compare(stock: AsvCommand, conf: Any, arguments: Namespace) -> int | None:
     """In a clone the committed history is a second machine, and asv would refuse to choose."""
-    names = (arguments.revision1, arguments.revision2)
-    wanted = {release_of(get_repo(conf).get_hash_from_name(name)) for name in names}
-    with _in_workspace(conf) as workspace:
-        able = [
-            machine
-            for machine in workspace.machines
-            if all(result_file(workspace.folder / machine, release).exists() for release in wanted)
-        ]
+    wanted = set(_versions_named(conf, arguments.revision1, arguments.revision2))
+    with _in_workspace(conf, wanted.__contains__) as workspace:
+        able = [name for name in workspace.machines if wanted <= workspace.versions(name)]
         if arguments.machine is None:
             if not able:
-                spec = ",".join(sorted(wanted))
+                spec = ",".join(sorted(v if is_release(v) else "WHEEL" for v in wanted))
                 raise UserError(f"No machine has results for both. Measure them: asv run {spec}")
             if len(able) == 1:
                 arguments.machine = able[0]
             elif machine_name() in able:
                 arguments.machine = machine_name()
-        return stock()
+        status = stock()
+    _note_other_packages(workspace, arguments.machine)
+    return status
+
+
+def _note_other_packages(workspace: Workspace, machine: str | None) -> None:
+    """A change that is laid at torch's door may be theirs."""
+    sides: defaultdict[tuple[str, str], dict[str, dict[str, str]]] = defaultdict(dict)
+    for place, own in sorted(workspace.own.items()):
+        if place.machine == machine and own.packages:
+            sides[place.environment, place.benchmark][place.release] = own.packages
+    notes = {
+        "; ".join(f"{list_packages(packages)} with torch {v}" for v, packages in side.items())
+        for side in sides.values()
+        if len(set(map(list_packages, side.values()))) > 1
+    }
+    for note in sorted(notes):
+        log.warning(f"Other packages differ too: {note}")
 
 
 def _publish(stock: AsvCommand, conf: Any, arguments: Namespace) -> int | None:
     conf.html_dir = arguments.html_dir or conf.html_dir
     html = Path(conf.html_dir)
     refuse_foreign_pages(html)
-    status = _read(stock, conf, arguments)
+    with _in_workspace(conf, is_release):
+        status = stock()
     finish_pages(html, site_around(html))
     return status
 
 
 def _preview(stock: AsvCommand, conf: Any, arguments: Namespace) -> int | None:
     """asv's own server prints a loopback address but listens on every interface."""
+    from torchleak.support.server import open_server
+
     html = Path(arguments.html_dir or conf.html_dir).absolute()
     if not html.exists():
         _publish(lambda: Publish.run(conf), conf, arguments)

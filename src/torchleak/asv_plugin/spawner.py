@@ -13,8 +13,8 @@ from typing import Any, cast
 from asv.runner import Spawner
 
 from torchleak.asv_plugin.discovery import probed_benchmarks
-from torchleak.asv_plugin.environment import ReleaseRunner, torch_of
 from torchleak.asv_plugin.noise import as_result
+from torchleak.asv_plugin.release_runner import ReleaseRunner
 from torchleak.asv_plugin.suite import value_without_figure
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
@@ -29,12 +29,19 @@ class _NoValue(Exception):
 
 class ReleaseSpawner(Spawner):  # type: ignore[misc]
     def __init__(
-        self, env: Any, benchmark_dir: str, timer: Timer, keep: Callable[[Entry], None]
+        self,
+        env: Any,
+        benchmark_dir: str,
+        timer: Timer,
+        keep: Callable[[Entry], None],
+        taken: dict[object, Entry],
     ) -> None:
-        super().__init__(ReleaseRunner(env, torch_of(env)), benchmark_dir)
+        """`taken` is shared by the environments, since the matrix does not reach a scenario."""
+        self.runner = ReleaseRunner(env, env.torch)
+        super().__init__(self.runner, benchmark_dir)
         self._probed = probed_benchmarks(self.benchmark_dir)
-        self._measurer, self._timer, self._keep = Measurer(torch_of(env)), timer, keep
-        self._taken: dict[object, Entry] = {}
+        self._measurer, self._timer = Measurer(env.torch), timer
+        self._keep, self._taken = keep, taken
 
     def run(self, name: str, result_file_name: str, **options: Any) -> tuple[str, int]:
         """What to show under --show-stderr, and an exit code."""
@@ -78,7 +85,7 @@ class ReleaseSpawner(Spawner):  # type: ignore[misc]
 
         Stored records are not consulted: asv decides what to skip.
         """
-        key = (kind, request.key(None))
+        key = (kind, request.key(self._measurer.release))
         if key not in self._taken:
             self._taken[key] = measure()
             self._keep(self._taken[key])

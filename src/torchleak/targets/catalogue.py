@@ -1,6 +1,7 @@
 """The scenarios in repro/."""
 
 import ast
+from functools import cache
 from pathlib import Path
 
 from torchleak.support.errors import UsageError
@@ -33,7 +34,11 @@ def catalogued(name: str) -> Target:
     path = catalogue_paths().get(name)
     if path is None:
         raise UsageError(f"no scenario is named {name!r}{suggestion(name)}")
-    source = path.read_text(encoding="utf-8-sig")
+    return _read(path, path.read_text(encoding="utf-8-sig"))
+
+
+@cache
+def _read(path: Path, source: str) -> Target:
     try:
         tree = ast.parse(source)
     except SyntaxError as error:

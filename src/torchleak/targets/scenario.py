@@ -1,8 +1,8 @@
 """Reads a scenario's declarations without running it."""
 
 import ast
-import copy
 import hashlib
+import pickle
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -63,7 +63,8 @@ def workload_version(tree: ast.Module) -> str:
         if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)
     }
     body = [node for node in body if _assigned_name(node) not in set(_DESCRIPTIVE) - used]
-    stripped = _StripDescriptions().visit(copy.deepcopy(ast.Module(body, [])))
+    copy = pickle.loads(pickle.dumps(ast.Module(body, [])))  # several times as fast as deepcopy
+    stripped = _StripDescriptions().visit(copy)
     return _digest(_canonical(stripped))
 
 
