@@ -22,13 +22,16 @@ from torchleak.bisection.wheel_axis import WheelAxis
 from torchleak.cli.console import notify, out, show
 from torchleak.cli.options import add_request_options, read_request, read_torch
 from torchleak.cli.verdicts import mask_for, open_archive, print_answer, show_workload_output
+from torchleak.explain.investigation import explain
+from torchleak.explain.model import Conclusion, Explanation
 from torchleak.history.observation import Metric
 from torchleak.measuring.request import Request
 from torchleak.releases.spec import parse_spec, parse_version
 from torchleak.releases.table import all_releases, version_key
 from torchleak.report.bisection import answer_lines, as_json, progress
-from torchleak.report.bisection_markdown import as_markdown
-from torchleak.support.errors import UsageError
+from torchleak.report.bisection_markdown import as_markdown, reported_release
+from torchleak.support.errors import Unavailable, UsageError
+from torchleak.trace.outcomes import FAULTS
 
 # They change how the answer is stored or shown here, not what it is.
 _LOCAL_OPTIONS = ("json", "markdown", "machine", "results", "fresh")
@@ -72,7 +75,9 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError("--json and --markdown both print to stdout; choose one")
     request = read_request(options)
     target = request.target
-    answer = _bisect(options, request)
+    with ExitStack() as held:
+        answer = _bisect(options, request, held)
+        explanation = _explain(answer) if options.markdown else None
     results = [each.result for each in answer.measured.values() if each.result]
     if answer.outcome == "nothing_ran" and results:
         show_workload_output(results[-1], target)
@@ -83,22 +88,38 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         print_answer(as_json(answer, by_peak, mask_for(target)), request)
     elif options.markdown:
-        sys.stdout.write(as_markdown(answer, _words(command), by_peak, mask_for(target)))
+        report = as_markdown(answer, explanation, _words(command), by_peak, mask_for(target))
+        sys.stdout.write(report)
     else:
         show(answer_lines(answer, by_peak, out.width))
     return 0
 
 
-def _bisect(options: argparse.Namespace, request: Request) -> BisectionAnswer:
+def _bisect(options: argparse.Namespace, request: Request, held: ExitStack) -> BisectionAnswer:
     target = request.target
-    with ExitStack() as held:
-        measurer = _open_measurer(options, request, held)
-        axis, search = _open_axis(options, request, held)
-        if not target.catalogued:
-            notify(
-                f"{target.name} will be run several times: on each release tried, and to confirm."
-            )
-        return Bisection(axis, measurer, lambda *each: notify(progress(*each))).run(search, request)
+    measurer = _open_measurer(options, request, held)
+    axis, search = _open_axis(options, request, held)
+    if not target.catalogued:
+        notify(f"{target.name} will be run several times: on each release tried, and to confirm.")
+    return Bisection(axis, measurer, lambda *each: notify(progress(*each))).run(search, request)
+
+
+def _explain(answer: BisectionAnswer) -> Explanation | None:
+    """A stored verdict has no readings to plan the traces by, so it is taken again."""
+    release = reported_release(answer)
+    if not (release and (result := answer.measured[release].result)):
+        return None
+    notify(f"Tracing the allocations on {answer.axis.package} {release}")
+    try:
+        with answer.axis.prepare(release, iter(())) as prepared, prepared.measurer() as measurer:
+            if result.reused:
+                result = measurer.verdict(prepared.request)
+            if result.subject and result.record.verdict in FAULTS:
+                return explain(prepared.request, measurer, result)
+        cause = f"run again, its verdict was {result.record.verdict}"
+    except Unavailable as error:
+        cause = str(error)
+    return Explanation(conclusion=Conclusion("unknown", f"It could not be traced: {cause}"))
 
 
 def _open_measurer(

@@ -56,16 +56,31 @@ def read_scenario(path: Path, source: str, tree: ast.Module, *, catalogued: bool
 def workload_version(tree: ast.Module) -> str:
     """A hash of what a scenario runs: no comments, docstrings, annotations or `__main__` block."""
     body = [node for node in tree.body if not is_main_block(node)]
-    used = {
-        n.id
-        for node in body
-        for n in ast.walk(node)
-        if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)
-    }
-    body = [node for node in body if _assigned_name(node) not in set(_DESCRIPTIVE) - used]
+    unused = set(_DESCRIPTIVE) - _names_read(body)
+    body = [node for node in body if _assigned_name(node) not in unused]
     copy = pickle.loads(pickle.dumps(ast.Module(body, [])))  # several times as fast as deepcopy
     stripped = _StripDescriptions().visit(copy)
     return _digest(_canonical(stripped))
+
+
+def without_declarations(source: str) -> dict[int, str]:
+    """A scenario's lines by number, less those that only torchleak reads."""
+    body, lines = ast.parse(source).body, dict(enumerate(source.split("\n"), 1))
+    unused = set(_DECLARED) - _names_read(body)
+    for node in body:
+        if _assigned_name(node) in unused:
+            for number in range(node.lineno, (node.end_lineno or node.lineno) + 1):
+                del lines[number]
+            above = node.lineno - 1
+            while lines.get(above, "").startswith("#"):
+                del lines[above]
+                above -= 1
+    return lines
+
+
+def _names_read(body: list[ast.stmt]) -> set[str]:
+    names = (each for node in body for each in ast.walk(node) if isinstance(each, ast.Name))
+    return {name.id for name in names if isinstance(name.ctx, ast.Load)}
 
 
 def _digest(text: str) -> str:
