@@ -53,6 +53,7 @@ class SimulatedCluster:
         self.submitted.append(work.release)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("asv.util.get_cpu_info", lambda: self.cpus.get(work.release, "Node"))
+            patch.setattr(hardware, "_arm_cores", str)
             patch.setattr(log, "handlers", log.handlers)
             self.on_node(patch)
             work()
@@ -181,6 +182,17 @@ def test_nodes_differ_by_their_gpus_and_not_by_a_little_memory(tmp_path, monkeyp
     assert hardware.kind_of({**plain, "ram": "1"}) == hardware.kind_of(plain)
 
 
+def test_arm_nodes_differ_by_their_cores_although_they_name_no_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "_CPU_INFO", info := tmp_path / "cpuinfo")
+    core = "BogoMIPS\t: 50.00\nCPU implementer\t: 0x41\nCPU variant\t: 0x1\nCPU part\t: {}\n\n"
+    nodes = []
+    for parts in (["0xd0c"] * 2, ["0xd40"] * 2, ["0xd0c", "0xd40"]):
+        info.write_text("".join(map(core.format, parts)))
+        nodes.append(hardware.this_hardware())
+    assert nodes[0]["cpu"] == "Arm implementer 0x41 part 0xd0c"
+    assert len(set(map(hardware.kind_of, nodes))) == 3
+
+
 @pytest.mark.parametrize(("gpus", "devices"), [("0", {"cpu", "cuda"}), ("", {"cpu"})])
 def test_the_node_says_which_devices_are_there(cluster, capsys, gpus, devices):
     def give_a_driver(patch):
@@ -220,6 +232,15 @@ def test_a_job_that_slurm_holds_for_failing_counts_as_failed(cluster, capsys, mo
     monkeypatch.setattr(queue, "cancel", lambda jobs: held.clear())
     assert list(run(capsys, "--torch=2.8.0", status=125)["not_finished"]) == ["2.8.0"]
     assert len(cluster.submitted) == 3
+
+
+def test_a_job_that_can_never_start_ends_the_sweep(cluster, capsys, monkeypatch):
+    queued, waiting = {}, queue.QueuedJob("7", "PENDING", "QOSMinGRES")
+    monkeypatch.setattr(queue, "submit", lambda name, *_: queued.update({name: waiting}))
+    monkeypatch.setattr(queue, "listing", queued.copy)
+    monkeypatch.setattr(queue, "cancel", lambda jobs: queued.clear())
+    assert "(QOSMinGRES)" in run(capsys, "--torch=2.8.0", status=2)["stderr"]
+    assert not queued
 
 
 def test_jobs_beyond_a_limit_wait_their_turn(project, cluster, capsys, monkeypatch):

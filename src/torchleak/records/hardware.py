@@ -18,6 +18,7 @@ from torchleak.support.files import write_atomically
 from torchleak.support.progress import log
 
 MACHINE_FILE = "machine.json"
+_CPU_INFO = Path("/proc/cpuinfo")
 _NVIDIA_GPUS = Path("/proc/driver/nvidia/gpus")
 
 
@@ -63,7 +64,7 @@ def this_hardware() -> dict[str, Any]:
     fields = {
         "os": operating_system(),
         "arch": platform.machine(),
-        "cpu": get_cpu_info(),
+        "cpu": _arm_cores() or get_cpu_info(),
         "num_cpu": str(os.cpu_count()),
         "ram": str(psutil.virtual_memory().total),
     }
@@ -71,6 +72,13 @@ def this_hardware() -> dict[str, Any]:
     if models := sorted(set(re.findall(r"^Model:\s*(.+)", about_gpus, re.MULTILINE))):
         fields["gpu"] = ", ".join(models)
     return fields
+
+
+def _arm_cores() -> str:
+    """Linux gives Arm no model name, or one for all designs. These numbers tell them apart."""
+    text = _CPU_INFO.read_text(errors="replace") if _CPU_INFO.exists() else ""
+    cores = re.findall(r"^CPU implementer\s*: (\w+).*?^CPU part\s*: (\w+)", text, re.M | re.S)
+    return ", ".join(f"Arm implementer {maker} part {part}" for maker, part in sorted(set(cores)))
 
 
 def kind_of(hardware: Mapping[str, Any]) -> str:

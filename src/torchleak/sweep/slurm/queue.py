@@ -3,12 +3,13 @@
 import importlib.util
 import io
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,15 +30,13 @@ _ENDED = (
     "PREEMPTED",
     "TIMEOUT",
 )
-# sbatch accepts a job that asks for more than a limit allows, and it then waits for ever.
-_HOPELESS = (
-    "BadConstraints",
-    "DependencyNeverSatisfied",
-    "PartitionConfig",
-    "PartitionTimeLimit",
-    "PerJob",
-    "PerJobLimit",
+# sbatch accepts a job that breaks a limit all by itself, and it then waits for ever. The limits of
+# a user, an account or a group are not here, since those free up as other jobs end.
+_HOPELESS = re.compile(
+    r"BadConstraints|DependencyNeverSatisfied|MaxMemPerLimit|Partition(Config|TimeLimit)"
+    r"|QOSMin\w+|\w+(PerJob|PerJobLimit|PerNode|NotAllowed)"
 )
+_INVALID_ASSOCIATION = ("InvalidAccount", "InvalidQOS")
 # Slurm holds a job that it could not start, where it would end one that failed later.
 _HELD_FOR_FAILING = ("launch failed requeued held", "JobHoldMaxRequeue")
 # No flag undoes these.
@@ -75,7 +74,11 @@ class QueuedJob:
     def is_hopeless(self, settings: Settings) -> bool:
         """Of several partitions, the reason is about only one."""
         has_choice = "," in settings.get("partition", os.environ.get("SBATCH_PARTITION", ""))
-        return self.state == "PENDING" and self.reason.endswith(_HOPELESS) and not has_choice
+        if self.state != "PENDING" or has_choice:
+            return False
+        if self.reason in _INVALID_ASSOCIATION:
+            return _keeps_accounts()
+        return bool(_HOPELESS.fullmatch(self.reason))
 
     def __str__(self) -> str:
         reason = f" ({self.reason})" if self.state == "PENDING" and self.reason != "None" else ""
@@ -133,6 +136,14 @@ def submit(name: str, folder: Path, settings: Settings, work: Callable[[], None]
             return str(executor.submit(work).job_id)
     except (submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError) as error:
         raise JobRefused(_one_line(str(error)), settings) from None
+
+
+def _keeps_accounts() -> bool:
+    """Slurm checks an invalid account again on every pass, which succeeds where it keeps none."""
+    with suppress(SlurmUnreachable, OSError):
+        unkept = r"^AccountingStorageType\s*= (accounting_storage/none|\(null\))"
+        return not re.search(unkept, _ask("scontrol", "show", "config"), re.MULTILINE)
+    return True
 
 
 def _ask(*command: str) -> str:
