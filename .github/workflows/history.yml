@@ -105,6 +105,10 @@ jobs:
     runs-on: ubuntu-latest
     permissions:
       contents: write
+    # deploy-pages refuses two artifacts of one name, and a re-run keeps the earlier attempt's. The
+    # name is an output because `deploy` may be re-run alone, as a later attempt.
+    outputs:
+      site: site-${{ github.run_attempt }}
     steps:
       - uses: actions/checkout@v4
         with:
@@ -125,6 +129,7 @@ jobs:
       - run: torchleak publish
       - uses: actions/upload-pages-artifact@v3
         with:
+          name: site-${{ github.run_attempt }}
           path: html
       - name: Commit the results, so that the next run skips them
         run: |
@@ -149,3 +154,5 @@ jobs:
     steps:
       - id: pages
         uses: actions/deploy-pages@v4
+        with:
+          artifact_name: ${{ needs.merge.outputs.site }}
