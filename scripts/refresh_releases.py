@@ -24,8 +24,9 @@ OLDEST = (1, 8, 0)
 PLATFORMS = {
     r"manylinux.*_x86_64": "linux-x86_64",
     r"manylinux.*_aarch64": "linux-aarch64",
-    r"macosx_.*_x86_64": "macos-x86_64",
-    r"macosx_.*_arm64": "macos-arm64",
+    # From macOS 11, installers take only a minor version of 0, so `macosx_11_1` installs nowhere.
+    r"macosx_(10_\d+|\d+_0)_x86_64": "macos-x86_64",
+    r"macosx_\d+_0_arm64": "macos-arm64",
     r"win_amd64": "windows-x86_64",
 }
 

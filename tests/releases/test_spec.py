@@ -126,6 +126,7 @@ def test_the_refresh_keeps_final_releases_only():
         "2.0.0-1-cp310-cp310-manylinux1_x86_64",
         "2.0.0-cp313-cp313t-manylinux1_x86_64",
         "2.0.0-cp39-none-macosx_11_0_arm64",
+        "2.0.0-cp38-none-macosx_11_1_arm64",
         "2.1.0rc1-cp39-cp39-manylinux1_x86_64",
         "2.1.0+cpu-cp39-cp39-manylinux1_x86_64",
         "1.7.1-cp39-cp39-manylinux1_x86_64",

@@ -3,6 +3,7 @@
 import platform
 
 import pytest
+from packaging.tags import mac_platforms
 from sweep.tiny_project import install
 
 from torchleak.environments.pythons import choose_python
@@ -31,6 +32,13 @@ def test_latest_is_the_newest_whose_wheel_installs_on_this_macos(on_macos):
 def test_a_later_macos_takes_every_wheel(on_macos, version):
     on_macos(version)
     assert table.newest() == table.all_releases()[-1].version
+
+
+@pytest.mark.parametrize("processor", ["arm64", "x86_64"])
+def test_every_mac_wheel_that_is_offered_has_a_tag_that_installs(processor):
+    systems = {each.oldest_systems.get(f"macos-{processor}") for each in table.all_releases()}
+    tags = {f"macosx_{each.replace('.', '_')}_{processor}" for each in systems if each}
+    assert tags and tags <= set(mac_platforms((26, 1), processor))
 
 
 def test_an_old_glibc_takes_the_wheels_from_before_manylinux_2_28(monkeypatch):
