@@ -1,18 +1,27 @@
-"""What the controller adds to a check, and what forking from a warm server saves.
+"""What the controller adds to a check, what a warm server saves, and how commits compare.
 
     python scripts/measure_speed.py --torch 2.16.0
+    python scripts/measure_speed.py --asv ca1f4b4 HEAD         # asv commands that measure nothing
+    python scripts/measure_speed.py --cold-run ca1f4b4 HEAD    # a bare run, with an empty cache
 
 Use an idle machine.
 """
 
 import argparse
+import ctypes
+import os
+import resource
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 from torchleak.environments.cache import use_environment
 from torchleak.environments.interpreter import Interpreter
@@ -32,6 +41,18 @@ BENCHMARKS: dict[str, Callable[[Measurer, Request], object]] = {
     "track_ leak": Measurer.verdict,
     "track_ peak": Measurer.verdict,
 }
+ASV_COMMANDS = (
+    f"run 2.8.0 --bench {QUICK_SCENARIO}.track_leaked --skip-existing",
+    "compare v2.8.0 v2.9.0",
+    "show v2.8.0",
+    "check",
+)
+PR_SET_CHILD_SUBREAPER = 36
+
+
+class Cost(NamedTuple):
+    wall: float
+    cpu: float
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -89,12 +110,83 @@ def one_release(interpreter: Interpreter, release: str) -> None:
     )
 
 
+def check_out(commit: str, folder: Path) -> Path:
+    repository = Path(__file__).parents[1]
+    archive = subprocess.check_output(["git", "archive", commit], cwd=repository)
+    subprocess.run(["tar", "-x", "-C", clone := tempfile.mkdtemp(dir=folder)], input=archive)
+    subprocess.run([sys.executable, "-m", "compileall", "-q", f"{clone}/src"], check=True)
+    return Path(clone)
+
+
+def cpu_seconds_of_children() -> float:
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
+def cost_in(clone: Path, command: str, *, echo: bool = False, **variables: str) -> Cost:
+    """Of `python -m COMMAND` with the clone's own torchleak, as a machine with no results yet."""
+    variables |= {"PYTHONPATH": str(clone / "src"), "TORCHLEAK_MACHINE": "new"}
+    start, cpu, said = time.perf_counter(), cpu_seconds_of_children(), []
+    with subprocess.Popen(
+        [sys.executable, "-m", *command.split()],
+        cwd=clone,
+        env=os.environ | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as process:
+        for line in process.stdout or ():
+            said.append(line)
+            if echo:
+                print(f"{time.perf_counter() - start:5.0f} s  {line}", end="", flush=True)
+    if process.returncode:
+        raise SystemExit("".join(said))
+    return Cost(time.perf_counter() - start, cpu_seconds_of_children() - cpu)
+
+
+def show_costs(what: str, commits: Sequence[str], costs: Sequence[Cost]) -> None:
+    print(f"{what} (load average {os.getloadavg()[1]:.1f})")
+    for commit, (wall, cpu) in zip(commits, costs, strict=True):
+        shares = f"{wall / costs[0].wall:.2f} and {cpu / costs[0].cpu:.2f} of the first"
+        print(f"  {commit}: {wall:.2f} s, and {cpu:.2f} s of CPU time; {shares}")
+
+
+def asv_commands(commits: Sequence[str], scratch: Path) -> None:
+    """The commits take turns. The first round, in which `run` does measure, is left out."""
+    clones = [check_out(commit, scratch) for commit in commits]
+    for command in (f"asv {each}" for each in ASV_COMMANDS):
+        _, *rounds = ([cost_in(clone, command) for clone in clones] for _ in range(ROUNDS + 1))
+        sides = (zip(*costs, strict=True) for costs in zip(*rounds, strict=True))
+        show_costs(command, commits, [Cost(*map(statistics.median, side)) for side in sides])
+
+
+def cold_runs(commits: Sequence[str], scratch: Path) -> None:
+    costs, cache = [], scratch / "cache"
+    for commit in commits:
+        clone = check_out(commit, scratch)
+        costs.append(cost_in(clone, "torchleak run", echo=True, TORCHLEAK_CACHE=str(cache)))
+        shutil.rmtree(cache)
+    show_costs("torchleak run", commits, costs)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--torch", default="latest")
-    release = parse_version(parser.parse_args().torch)
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--torch", default="latest")
+    add("--asv", nargs="+", metavar="COMMIT")
+    add("--cold-run", nargs="+", metavar="COMMIT")
+    options = parser.parse_args()
+    if commits := options.asv or options.cold_run:
+        if sys.platform == "linux":  # so that the CPU time of orphaned processes counts too
+            ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        with tempfile.TemporaryDirectory() as scratch:
+            (asv_commands if options.asv else cold_runs)(commits, Path(scratch))
+        return
+    release = parse_version(options.torch)
     with use_environment(release) as interpreter:
         controller_overhead(interpreter, release)
         one_release(interpreter, release)
