@@ -74,16 +74,17 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         parser.add_argument("--version", action="version", version=version("torchleak"))
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
-        command_parser = commands.add_parser(name, help=summary, description=summary)
-        if argv[:1] == [name]:
-            command = importlib.import_module(f"torchleak.cli.{name}")
-            command.add_arguments(command_parser)
-            command_parser.set_defaults(run=command.run)
-    script_arguments: list[str] = []
-    if "--" in argv and argv[0] in _TAKES_SCRIPT_ARGUMENTS:
-        split = argv.index("--")
-        argv, script_arguments = argv[:split], argv[split + 1 :]
-    return parser.parse_args(argv, argparse.Namespace(script_arguments=script_arguments))
+        commands.add_parser(name, help=summary, description=summary)
+    if not argv or argv[0] not in COMMANDS:
+        return parser.parse_args(argv)
+    name, words = argv[0], argv[1:]
+    command, parser = importlib.import_module(f"torchleak.cli.{name}"), commands.choices[name]
+    command.add_arguments(parser)
+    options = argparse.Namespace(run=command.run, script_arguments=[])
+    if "--" in words and name in _TAKES_SCRIPT_ARGUMENTS:
+        split = words.index("--")
+        words, options.script_arguments = words[:split], words[split + 1 :]
+    return parser.parse_intermixed_args(words, options)
 
 
 def _describe(error: OSError) -> str:
