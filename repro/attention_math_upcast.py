@@ -32,6 +32,7 @@ UPSTREAM = {
     "claim": "With float16 inputs the math backend is about four times slower on 2.5.1. "
     "The backend was changed to compute in float32, to be more accurate.",
     "device": "cuda",
+    "seen": "2.5.1",
     "introduced": None,
     "fixed": None,
     "also": [

@@ -52,6 +52,8 @@ UPSTREAM = {
     "device": "cpu",
     "introduced": None,
     "fixed": None,
+    "removed": "2.16.0",
+    "api": "torch.jit.trace, script and freeze",
     "also": ["https://github.com/pytorch/pytorch/issues/35600"],
     "symptoms": [
         "memory is not released after torch.jit.trace, torch.jit.script or torch.jit.freeze",

@@ -7,6 +7,7 @@ import threading
 import pytest
 from site_world import (
     HEAVY,
+    MODEL,
     ROOT,
     import_timing,
     in_turns,
@@ -24,6 +25,7 @@ from torchleak.support.units import MIB
 
 RELEASES = [release.version for release in all_releases()][-41:]
 BEGAN, FIXED = RELEASES[30], RELEASES[33]
+BUILD = "9.0.0.dev20270104+cpu"
 MARKUP = "<img src=x class=planted>$\\bad{$"
 ODD_NAME = "odd <b class=planted> & name"
 ODD_SOURCE = f"""{MARKUP + chr(10) * 2 + MARKUP!r}
@@ -43,12 +45,24 @@ def keep_own_benchmark(results):
 
 def keep_reported_scenarios(folder):
     """The catalogue's own files, with invented records."""
-    for name in ("compile_closure_cells", "conv_softmax", "copy_cast", "jit_freeze", "maxpool2d"):
+    for name in [
+        "attention_math_upcast",
+        "backward_create_graph",
+        "compile_closure_cells",
+        "conv_softmax",
+        "copy_cast",
+        "full_backward_hook",
+        "jit_freeze",
+        "maxpool2d",
+    ]:
         shutil.copy(ROOT / "repro" / f"{name}.py", folder / "repro")
     keep(record(BEGAN, "clean", "copy_cast"), record(BEGAN, "clean", "maxpool2d"))
     for variant in ("trace_attribute", "script_freeze"):
         keep(record(BEGAN, 16_000_000, "jit_freeze", variant=variant))
     keep(record(BEGAN, 1500, "jit_freeze", variant="drop_all_functions"))
+    keep(record("2.16.0", 16_000_000, "jit_freeze"))
+    keep_series({"2.3.0": 260_000, "2.3.1": 339, "2.5.1": 339}, scenario="compile_closure_cells")
+    keep_series({"2.3.1": 338, "2.5.1": 338}, scenario="compile_closure_cells", variant="passed")
     on_stand_in = {"device": "nullcuda", "size": "report", "details": {"follow_up": "fits"}}
     stranded = {"stranded_bytes": 3968 * MIB, "counter": "device_reserved", **on_stand_in}
     for variant in ("native_softmax", "scale_after_conv"):
@@ -65,6 +79,12 @@ def keep_raised_costs(folder):
         keep(
             record(release, "clean", "heavy"), record(release, "clean", "heavy", variant="sorting")
         )
+
+
+def keep_model(folder):
+    (folder / "repro" / "model_net.py").write_text(MODEL)
+    for release, seconds, work in ((RELEASES[29], 0.1, 80), (BEGAN, 0.2, 40)):
+        keep(in_turns(release, seconds, work=work * MIB, scenario="model_net"))
 
 
 @pytest.fixture(scope="session")
@@ -87,6 +107,9 @@ def checkout(tmp_path_factory):
         keep_own_benchmark(folder / "results")
         keep_reported_scenarios(folder)
         keep_raised_costs(folder)
+        keep_model(folder)
+        build = {"build": "external", "build_id": "0123abcd"}
+        keep(record(BUILD, "clean", **build), record(BUILD, 70_000, "metal", **build))
         publish()
     return folder
 
@@ -141,3 +164,8 @@ def page(browser_tab):
     problems.clear()
     yield tab
     assert problems == []
+
+
+@pytest.fixture
+def visit(page, checkout):
+    return lambda address: page.goto(f"{checkout.as_uri()}/html/{address}")

@@ -49,6 +49,13 @@ def step(): pass
 '''
 
 
+MODEL = '''"""A small network in training."""
+VARIANTS = {"training": {"role": "model", "about": "Forward and backward."}}
+DEVICES = {"cpu": "home", "cuda": "home"}
+def step(): pass
+'''
+
+
 def make_checkout(folder):
     (folder / "src" / "torchleak").mkdir(parents=True)
     (folder / "repro").mkdir()

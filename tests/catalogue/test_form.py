@@ -7,6 +7,7 @@ import sys
 import pytest
 from packaging.version import Version
 
+from torchleak.history.machine import Claim
 from torchleak.targets.catalogue import catalogue
 
 SCENARIOS = {scenario.name: scenario for scenario in catalogue()}
@@ -92,7 +93,7 @@ def test_is_at_home_on_a_real_device(scenario):
 
 def test_says_what_upstream_claims(reported):
     upstream = reported.upstream
-    optional = {"also", "symptoms", "seen", "needs", "capacity"}
+    optional = {"also", "symptoms", "seen", "needs", "capacity", "removed", "api"}
     assert set(upstream) - optional == {"url", "claim", "device", "introduced", "fixed"}
     assert upstream["claim"]
     assert upstream["device"] in ("cpu", "cuda", "mps")
@@ -100,6 +101,12 @@ def test_says_what_upstream_claims(reported):
         assert link.startswith("https://")
     releases = [Version(upstream[end]) for end in ("introduced", "fixed") if upstream[end]]
     assert releases == sorted(set(releases))
+
+
+def test_a_release_that_a_gpus_claim_names_is_not_left_in_doubt(scenario):
+    claim = Claim(scenario)
+    named = re.findall(r"\b[12]\.\d+\.\d+\b", scenario.upstream.get("claim", ""))
+    assert not claim.is_about_a_gpu or "unknown" not in map(claim.covers, named)
 
 
 def test_needs_only_torch_numpy_and_python_38(scenario):

@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from site_world import HEAVY, keep, keep_series, record
+from site_world import DRIP, HEAVY, MODEL, in_turns, keep, keep_series, record
 
 
 def test_list_names_variants_devices_and_controls(torchleak):
@@ -146,3 +146,51 @@ def test_compare_never_crosses_machines(torchleak):
 def test_compare_with_nothing_conclusive_is_not_a_pass(torchleak):
     keep_series({"2.5.1": "clean", "2.6.0": "unsupported"})
     assert torchleak("compare", "2.5.1", "2.6.0")[0] == 125
+
+
+def test_a_fixed_fault_is_not_present_for_the_sake_of_a_leak_that_its_control_has(torchleak):
+    keep_series({"2.3.0": 260_000, "2.3.1": 339, "2.5.1": 339})
+    keep_series({"2.3.0": 338, "2.3.1": 338, "2.5.1": 338}, variant="dropped")
+    before, after = (
+        " ".join(torchleak("list", "--torch", r)[1].split()) for r in ("2.3.0", "2.5.1")
+    )
+    assert "Faults in 1 of 1 case." in before and "Every step keeps a tensor" in before
+    assert "Faults in 0 of 1 case." in after and "Every step keeps a tensor" not in after
+    assert "the reported fault was fixed in 2.3.1" in after
+    [machine] = json.loads(torchleak("list", "--torch", "2.5.1", "--json")[1])["machines"]
+    assert [fault["reported"] for fault in machine["faults"]] == [False, False]
+    assert "on 2.3.1 its control has it" in " ".join(
+        torchleak("compare", "2.3.0", "2.3.1")[1].split()
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "count", "why"),
+    [
+        (
+            '"role": "case"',
+            '"role": "case", "injected": True',
+            "0 of 0",
+            "injected by the scenario",
+        ),
+        ('"device": "cpu"', '"device": "cpu", "removed": "2.6.0"', "0 of 1", "removed"),
+    ],
+)
+def test_a_leak_that_no_user_of_the_release_meets_is_not_counted(
+    torchleak, shipped, old, new, count, why
+):
+    (shipped / "repro" / "drip.py").write_text(DRIP.replace(old, new))
+    keep_series({"2.5.1": 900, "2.6.0": 900})
+    listed = " ".join(torchleak("list", "--torch", "2.6.0")[1].split())
+    assert f"Faults in {count} case" in listed and why in listed.partition("Not counted")[2]
+    assert why in torchleak("compare", "2.5.1", "2.6.0")[1].partition(" 0 leaking in both.")[2]
+
+
+def test_list_gives_a_models_figures_and_counts_it_as_no_case(torchleak, shipped):
+    (shipped / "repro" / "model_net.py").write_text(MODEL)
+    keep_series({"2.6.0": 900})
+    keep(in_turns("2.5.1", 0.1, scenario="model_net"), in_turns("2.6.0", 0.3, scenario="model_net"))
+    listed = " ".join(torchleak("list", "--torch", "2.6.0")[1].split())
+    assert "Faults in 1 of 1 case." in listed
+    assert "time on cpu 300 ms ±2% (3.0 times that of 2.5.1), peak on cpu 50 MiB Not" in listed
+    assert "2 scenarios, and 1 everyday model" in torchleak("list")[1]

@@ -9,6 +9,7 @@ from browsed_site import BEGAN, FIXED, MARKUP, RELEASES
 from PIL import Image
 
 PAGES = ["index.html", "search.html", "scenarios/heavy.html", "scenarios/import_torch.html"]
+PAGES += [f"compare.html#{BEGAN}..{FIXED}"]
 # Of each element that has text of its own: its contrast with the nearest background behind it.
 WORST_CONTRAST = """() => {
   const channels = colour => colour.match(/[\\d.]+/g).map(Number);
@@ -23,11 +24,6 @@ WORST_CONTRAST = """() => {
     .map(e => light(getComputedStyle(e).color) / light(behind(e)))
     .map(ratio => Math.max(ratio, 1 / ratio)));
 }"""
-
-
-@pytest.fixture
-def visit(page, checkout):
-    return lambda address: page.goto(f"{checkout.as_uri()}/html/{address}")
 
 
 def commands(page):
@@ -74,10 +70,10 @@ def test_search_finds_symptoms_apis_and_error_text(page, visit):
     visit("search.html")
     for query, expected in {
         "torch.compile": ["compile_closure_cells"],
-        "oom": ["conv_softmax", "maxpool2d"],
+        "oom on a mac": ["maxpool2d"],
         "F.conv_transpose2d()": ["conv_softmax"],  # only the source names it
         "memory increasing on my Mac with float16": ["copy_cast"],
-        "slower": ["heavy"],
+        "slower sort": ["heavy"],
     }.items():
         page.fill("#search input", query)
         assert found(page) == expected, query
@@ -161,7 +157,9 @@ def test_the_last_column_is_whole_at_1280_px_with_more_releases_to_come(page, ch
     front = re.sub(one_column, r"\g<0>" * (more + 1), front)
     Path("wider.html").write_text(front.replace('"static/', f'"{checkout.as_uri()}/html/static/'))
     page.goto(Path("wider.html").absolute().as_uri())
-    assert page.locator(".matrix").first.locator("[data-release]").count() == len(RELEASES) + more
+    assert (
+        page.locator(".matrix").first.locator("[data-release]").count() == len(RELEASES) + 1 + more
+    )
     for frame in page.locator(".scroll:has(.matrix)").all():
         outer, last = frame.bounding_box(), frame.locator("th.status").bounding_box()
         assert last["x"] + last["width"] <= outer["x"] + outer["width"] + 1 <= 1280
@@ -171,7 +169,7 @@ def test_the_last_column_is_whole_at_1280_px_with_more_releases_to_come(page, ch
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_the_pages_follow_the_colour_scheme_and_stay_legible(page, visit, scheme):
     page.emulate_media(color_scheme=scheme)
-    for address in (f"index.html#torch-{BEGAN}", "search.html", "scenarios/jit_freeze.html"):
+    for address in (f"index.html#torch-{BEGAN}", *PAGES[1::3], "scenarios/jit_freeze.html"):
         visit(address)
         assert page.evaluate(WORST_CONTRAST) >= 4.5, address
     for name, element in (("plot", "figure img"), ("text", "h1")):
@@ -226,9 +224,9 @@ def test_everything_is_reached_by_keyboard(page, visit):
         assert page.locator(":is(.scroll, pre):not([tabindex='0'])").count() == 0
     visit("index.html")
     page.focus("#chooser")
-    for key in ("Tab", "Tab", "ArrowLeft", "Tab"):
+    for key in ("Tab", "Tab", "Tab", "ArrowLeft", "Tab"):
         page.keyboard.press(key)
-    assert focused.inner_text() == "drip"
+    assert focused.inner_text() == page.inner_text(".matrix tbody a")
     page.keyboard.press("Shift+Tab")
     page.keyboard.press("Enter")
-    page.locator(f".release:focus[id='torch-{RELEASES[-2]}']").wait_for()
+    page.locator(f".release:focus[id='torch-{RELEASES[-1]}']").wait_for()

@@ -45,7 +45,10 @@ def steps_of(
     while metric == "time" and (outlier := _first_outlier(levels)):
         kept.remove(outlier)
         levels = _levels(kept, threshold)
-    return [_step(level, threshold, _LONE_NOISE.get(metric, 0)) for level in levels]
+    *earlier, last = (_step(level, threshold, _LONE_NOISE.get(metric, 0)) for level in levels)
+    # A rise can end in a fall too small to be a step, so the newest release must show it as well.
+    fall = max(0.0, last.value - kept[-1][1].value)
+    return [*earlier, last._replace(error=last.error + fall)]
 
 
 def _levels(points: Sequence[_Point], threshold: float) -> list[list[_Point]]:

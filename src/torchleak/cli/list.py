@@ -58,7 +58,7 @@ def _list_release(options: argparse.Namespace) -> None:
         print_json(report.release_json(release, machines, history.targets))
         return
     for machine in machines:
-        show(report.release_lines(release, machine))
+        show(report.release_lines(release, machine, history.targets))
         say()
     show(report.claim_lines(release, history.targets, machines))
     say(f"To see one for yourself: torchleak check NAME --torch {release}", "dim")

@@ -5,6 +5,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
 from torchleak.history.observation import Observation, ObservedFault, most_severe
@@ -29,7 +30,7 @@ class Change:
     before: Observation
     after: Observation
 
-    @property
+    @cached_property
     def kind(self) -> Kind:
         before, after = self.before, self.after
         if not before.is_comparable_with(after):

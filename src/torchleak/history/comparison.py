@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from torchleak.history.change import Change, Kind, estimates_in
-from torchleak.history.entries import by_series, cost_timeline
+from torchleak.history.change import Change, Kind
+from torchleak.history.entries import by_series
 from torchleak.history.machine import Machine
 from torchleak.history.observation import Metric
 from torchleak.history.series import ReleaseSeries
+from torchleak.history.timed import TimedSeries
 from torchleak.records.model import Timing
-from torchleak.releases.table import is_release
-from torchleak.support.estimate import LEAST_CHANGE, scatter
+from torchleak.support.estimate import LEAST_CHANGE
 
 _WORTH_MEASURING = ("not measured", "inconclusive", "error")
 
@@ -47,9 +47,9 @@ def compare(machine: Machine, before: str, after: str) -> Comparison:
         },
         [device for device in machine.devices if device not in had & has],
         [
-            each
-            for own in by_series(machine.all_timings)
-            for each in _cost_changes(own, before, after)
+            (series.timings[0], change)
+            for series in machine.timed_series
+            for change in series.changes(before, after)
         ],
         list(_untimed(machine, before, after)),
     )
@@ -114,19 +114,9 @@ def may_hide_fault(change: Change) -> bool:
 def changes_beyond_noise(timings: Sequence[Timing]) -> CostChanges:
     """From each release to the next that was timed. `timings` has the oldest first."""
     return [
-        (timing, change)
-        for own in by_series(timings)
-        for before, after in pairwise(timing.torch or "" for timing in own)
-        for timing, change in _cost_changes(own, before, after)
+        (series.timings[0], change)
+        for series in map(TimedSeries, by_series(timings))
+        for before, after in pairwise(series.by_release)
+        for change in series.changes(before, after)
         if change.kind != "sound"
     ]
-
-
-def _cost_changes(
-    own: Sequence[Timing], before: str, after: str
-) -> Iterator[tuple[Timing, Change]]:
-    for timeline in (cost_timeline(own, "time"), cost_timeline(own, "peak")):
-        if (old := timeline.get(before)) and (new := timeline.get(after)):
-            values = [e.value for name, e in estimates_in(timeline).items() if is_release(name)]
-            gap = scatter(values) if new.metric == "time" else 0.0
-            yield own[0], Change(old.held_against([new], gap=gap), new.held_against([old], gap=gap))

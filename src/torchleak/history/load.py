@@ -107,8 +107,9 @@ def _arrange(
         timed[timing.key[:3]].append(timing)
     used = {device for _, _, device in grouped}
     used |= {device for name, _, device in timed if _has_cost(targets[name])}
+    peers: defaultdict[tuple[str, str], list[ReleaseSeries]] = defaultdict(list)
     series = [
-        ReleaseSeries(target, variant, device, grouped[key], positions, timed[key])
+        ReleaseSeries(target, variant, device, grouped[key], positions, timed[key], peers[key[::2]])
         for device in DEVICES
         if device in used
         for target in targets.values()
@@ -116,6 +117,8 @@ def _arrange(
         for variant in list[str | None](target.variants) or [None]
         for key in [(target.name, variant, device)]
     ]
+    for each in series:
+        peers[each.target.name, each.device].append(each)
     return series, timings
 
 

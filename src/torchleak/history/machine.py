@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
+from torchleak.history.entries import by_series
 from torchleak.history.observation import Observation
 from torchleak.history.series import ReleaseSeries
+from torchleak.history.timed import TimedSeries
 from torchleak.records.model import Record, Timing
 from torchleak.releases.table import all_releases, version_key, version_order
 from torchleak.targets.target import DEVICES, Target
 
-# A control shares a rise of N times if it rose by N to this power.
-_SHARED_RISE_EXPONENT = 0.75
 _FIRST_WITH_MPS = (1, 12, 0)
 
 
@@ -24,8 +24,15 @@ class KnownFault:
     nearest_without: Sequence[Observation]
     workarounds: Sequence[tuple[ReleaseSeries, Observation]]
     """With what they show on the same release: a workaround can fail too."""
-    control_has_it: bool
-    """Then the scenario's mechanism does not explain it."""
+
+    @property
+    def control_has_it(self) -> bool:
+        return self.series.control_shares(self.found)
+
+    @property
+    def is_reported(self) -> bool:
+        """It is the fault that the scenario describes, and PyTorch's own."""
+        return self.series.is_reported_fault(self.found)
 
 
 @dataclass(frozen=True)
@@ -110,6 +117,10 @@ class Machine:
         return sorted(self.build_ids, key=version_order)
 
     @cached_property
+    def timed_series(self) -> list[TimedSeries]:
+        return list(map(TimedSeries, by_series(self.all_timings)))
+
+    @cached_property
     def records(self) -> list[Record]:
         return [record for series in self.series for record in series.records.values()]
 
@@ -161,11 +172,11 @@ class Machine:
         return sorted(found, key=lambda known: (bool(known.measured), known.claim.device != "mps"))
 
     def faults(self, release: str) -> list[KnownFault]:
-        """The most severe first, but what a scenario injects comes last."""
+        """The most severe first, but those that were reported come before the others."""
         shown = [(series, series.verdict_on(release)) for series in self.series]
         shown += [(series, series.cost_on(release)) for series in self.cases()]
         known = [self._known_fault(series, found) for series, found in shown if found.fault]
-        known.sort(key=lambda k: (not k.series.declared.injected, k.found.severity), reverse=True)
+        known.sort(key=lambda k: (k.is_reported, k.found.severity), reverse=True)
         return known
 
     def without_verdict(self, release: str) -> dict[str, list[ReleaseSeries]]:
@@ -176,19 +187,13 @@ class Machine:
                 reasons.setdefault(found.verdict, []).append(series)
         return reasons
 
-    def _beside(self, case: ReleaseSeries, role: str) -> list[ReleaseSeries]:
-        """Its own controls, or its own workarounds."""
-        others = self.variants(case.target, case.device) if case.role == "case" else []
-        return [other for other in others if other.role == role and case.variant in other.cases]
-
     def _known_fault(self, series: ReleaseSeries, found: Observation) -> KnownFault:
         show = ReleaseSeries.cost_on if found.estimate else ReleaseSeries.verdict_on
         return KnownFault(
             series,
             found,
             series.nearest_without(found),
-            [(s, show(s, found.release)) for s in self._beside(series, "workaround")],
-            any(_shares(control, found) for control in self._beside(series, "control")),
+            [(s, show(s, found.release)) for s in series.beside("workaround")],
         )
 
     def _known_claim(self, claim: Claim, release: str) -> KnownClaim:
@@ -198,18 +203,10 @@ class Machine:
             return KnownClaim(claim, "claimed" if covers == "yes" else "other_releases", measured)
         records = filter(None, (series.all_records.get(release) for series in cases))
         lacks_api = any(record.details.get("lacks_api") for record in records)
-        is_shown = any(series.on(release).fault for series in cases)
-        is_absent = any(s.spans for s in cases) and not is_shown and bool(measured or lacks_api)
+        is_shown = any(s.on(release).fault and not s.control_shares(s.on(release)) for s in cases)
+        is_absent = any(s.own_spans for s in cases) and not is_shown and bool(measured or lacks_api)
         return KnownClaim(claim, "absent_here" if is_absent else "undated", measured)
 
 
 def _known_on(release: str, among: Sequence[ReleaseSeries]) -> list[ReleaseSeries]:
     return [series for series in among if series.on(release).is_conclusive]
-
-
-def _shares(control: ReleaseSeries, faulty: Observation) -> bool:
-    if faulty.baseline:
-        now, then = control.cost_on(faulty.release), control.cost_on(faulty.baseline.release)
-        return bool(now.held_against([then], faulty.size**_SHARED_RISE_EXPONENT).fault)
-    own = control.verdict_on(faulty.release)
-    return bool(own.fault) and not faulty.is_worse_than(own)

@@ -1,15 +1,23 @@
 """One variant on one device and machine, across releases."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Literal
 
 from torchleak.history.change import LEAST_RISE, Span, Timeline, against_earlier, find_spans
 from torchleak.history.entries import cost_timeline
 from torchleak.history.observation import Metric, Observation, observe
 from torchleak.nullcuda.launch import is_too_old
 from torchleak.records.model import Record, Timing
+from torchleak.releases.table import is_release, version_order
 from torchleak.targets.target import Target, Variant
+
+Excuse = Literal["injected", "control_has_it", "api_removed"]
+"""Why a case's fault is not the one that was reported of PyTorch."""
+
+# A control shares a rise of N times if it rose by N to this power.
+_SHARED_RISE_EXPONENT = 0.75
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +31,8 @@ class ReleaseSeries:
     """Every known release's place in line, measured or not."""
     all_timings: Sequence[Timing]
     """Oldest first."""
+    peers: Sequence["ReleaseSeries"] = field(repr=False)
+    """Every variant of its scenario on this device."""
 
     @cached_property
     def records(self) -> Mapping[str, Record]:
@@ -82,6 +92,11 @@ class ReleaseSeries:
         return [*find_spans(self.verdicts), *find_spans(self.costs)]
 
     @cached_property
+    def own_spans(self) -> list[Span]:
+        """Without those of a fault that its control has too, which has another cause."""
+        return [span for span in self.spans if not self.control_shares(span.typical)]
+
+    @cached_property
     def conclusive(self) -> list[Observation]:
         return [found for found in self.verdicts.values() if found.is_conclusive]
 
@@ -95,7 +110,8 @@ class ReleaseSeries:
     def newest_at_worst(self) -> Observation | None:
         worst = self.worst
         alike = (o for o in reversed(self.conclusive) if worst and o.verdict == worst.verdict)
-        return next((found for found in alike if not self.is_leftover(found)), None)
+        whole = [found for found in alike if not self.is_leftover(found)]
+        return min(whole, key=lambda found: bool(self.excuse_for(found)), default=None)
 
     def verdict_on(self, release: str) -> Observation:
         cannot_run = self.device == "nullcuda" and is_too_old(release)
@@ -125,9 +141,36 @@ class ReleaseSeries:
         )
 
     def is_leftover(self, found: Observation) -> bool:
-        """The same verdict as the series' worst, at under a tenth of its size."""
-        worst = self.worst
-        return worst is not None and found.verdict == worst.verdict and worst.is_worse_than(found)
+        """The same verdict as the series' worst, or as its case has, at under a tenth the size."""
+        cases = (peer for peer in self.peers if peer.variant in self.cases and peer is not self)
+        larger = filter(None, [self.worst, *(case.verdict_on(found.release) for case in cases)])
+        return any(found.verdict == own.verdict and own.is_worse_than(found) for own in larger)
+
+    def beside(self, role: str) -> list["ReleaseSeries"]:
+        """A case's own controls, or its own workarounds."""
+        peers = self.peers if self.role == "case" else ()
+        return [peer for peer in peers if peer.role == role and self.variant in peer.cases]
+
+    def control_shares(self, faulty: Observation) -> bool:
+        """Then the scenario's mechanism does not explain the fault."""
+        return bool(faulty.fault) and any(_shares(own, faulty) for own in self.beside("control"))
+
+    def lacks_public_api(self, release: str) -> bool:
+        """The scenario still runs there, on private names that the report does not use."""
+        removed = str(self.target.upstream.get("removed"))
+        return is_release(removed) and version_order(release) >= version_order(removed)
+
+    def excuse_for(self, found: Observation) -> Excuse | None:
+        if not found.fault or self.role != "case":
+            return None
+        if self.declared.injected:
+            return "injected"
+        if self.control_shares(found):
+            return "control_has_it"
+        return "api_removed" if self.lacks_public_api(found.release) else None
+
+    def is_reported_fault(self, found: Observation) -> bool:
+        return bool(found.fault) and self.role == "case" and not self.excuse_for(found)
 
     def distance(self, one: Observation, other: Observation) -> int:
         """In releases; negative if `other` is the older."""
@@ -148,3 +191,11 @@ class ReleaseSeries:
             if side and side[0].fault:
                 found += [other for other in side if not other.fault][:1]
         return sorted(found, key=lambda other: abs(self.distance(faulty, other)))
+
+
+def _shares(control: ReleaseSeries, faulty: Observation) -> bool:
+    if faulty.baseline:
+        now, then = control.cost_on(faulty.release), control.cost_on(faulty.baseline.release)
+        return bool(now.held_against([then], faulty.size**_SHARED_RISE_EXPONENT).fault)
+    own = control.verdict_on(faulty.release)
+    return bool(own.fault) and not faulty.is_worse_than(own)

@@ -10,6 +10,7 @@ from torchleak.report import wording
 from torchleak.report.costs import estimate_json
 from torchleak.report.finding import VERDICT_STYLES
 from torchleak.report.lines import Lines, line
+from torchleak.report.models import model_lines, model_rows
 from torchleak.targets.target import DEVICES, Target, Variant
 
 _CLAIMED = {
@@ -51,7 +52,12 @@ def catalogue_lines(targets: Sequence[Target]) -> Lines:
             if variant.warning:
                 yield line(f"  warning:  {name}: {variant.warning}", "yellow")
     yield line()
-    yield line(f"{wording.count(len(targets), 'scenario')}. The first variant is the default.")
+    models = sum(target.is_model for target in targets)
+    everyday = f", and {wording.count(models, 'everyday model')} with no reported fault" * bool(
+        models
+    )
+    yield line(f"{wording.count(len(targets) - models, 'scenario')}{everyday}.")
+    yield line("The first variant is the default.")
     yield line(f"nullcuda is {wording.DEVICE_NOTES['nullcuda']}.")
     yield line("`torchleak list --torch VERSION` shows what is known to leak in a release.")
 
@@ -101,12 +107,13 @@ def observation_json(found: Observation) -> dict[str, Any] | None:
     return {name: getattr(found.record, name) for name in fields} if found.record else None
 
 
-def release_lines(release: str, machine: Machine) -> Lines:
+def release_lines(release: str, machine: Machine, targets: Sequence[Target]) -> Lines:
     yield line(f"torch {release}, measured on {wording.machine_label(machine)}", "bold")
     faults = machine.faults(release)
     for device in machine.devices:
-        shown = (series.on(release) for series in machine.cases(device=device))
-        judged = [bool(found.fault) for found in shown if found.is_conclusive]
+        cases = (s for s in machine.cases(device=device) if not s.declared.injected)
+        shown = ((series, series.on(release)) for series in cases)
+        judged = [s.is_reported_fault(found) for s, found in shown if found.is_conclusive]
         here = [fault for fault in faults if fault.series.device == device]
         if not judged and not here:
             continue
@@ -114,8 +121,13 @@ def release_lines(release: str, machine: Machine) -> Lines:
         yield line()
         yield line(f"On {device}{note}", "bold underline")
         yield line(f"Faults in {sum(judged)} of {wording.count(len(judged), 'case')}.")
-        for fault in sorted(here, key=lambda fault: fault.series.role != "case"):
+        for fault in (fault for fault in here if fault.is_reported):
             yield from _fault_lines(fault)
+        if others := [fault for fault in here if not fault.is_reported]:
+            yield line("Not counted, since they are not the reported faults:")
+        for fault in sorted(others, key=lambda fault: fault.series.role != "case"):
+            yield line(f"  {_heading(fault)}", "dim")
+    yield from model_lines(model_rows(machine, targets, release))
     yield line()
     for why, group in machine.without_verdict(release).items():
         names = wording.names_by_device(group, machine)
@@ -138,21 +150,22 @@ def claim_lines(release: str, targets: Sequence[Target], machines: Sequence[Mach
 
 
 def _variant_label(name: str, variant: Variant) -> str:
-    if variant.role == "case":
+    if variant.role in ("case", "model"):
         return name if variant.figure == "leak" else f"{name} ({wording.RAISED[variant.figure]})"
     only_for = f" for {' and '.join(variant.belongs_to)}" if variant.belongs_to else ""
     return f"{name} ({variant.role}{only_for})"
 
 
+def _heading(known: KnownFault) -> str:
+    found = known.found
+    detail = f" ({wording.detail(found)})" if found.estimate else ""
+    figure = f"{known.series.name}: {wording.headline(found)}{detail}"
+    return "; ".join([figure, *wording.caveats_of(known)])
+
+
 def _fault_lines(known: KnownFault) -> Lines:
     series, found = known.series, known.found
-    detail = f" ({wording.detail(found)})" if found.estimate else ""
-    caveats = wording.caveats(series, known.control_has_it)
-    heading = "; ".join([f"  {series.name}: {wording.headline(found)}{detail}", *caveats])
-    if series.role != "case":
-        yield line(heading, "dim")
-        return
-    yield line(heading, VERDICT_STYLES.get(found.verdict, "bold cyan"))
+    yield line(f"  {_heading(known)}", VERDICT_STYLES.get(found.verdict, "bold cyan"))
     is_default = series.variant == series.target.default_variant
     if about := (is_default and series.target.title) or series.declared.about:
         yield line(f"    {about}")
@@ -174,6 +187,7 @@ def _fault_json(known: KnownFault) -> dict[str, Any]:
         "workarounds": {series.variant: observation_json(own) for series, own in known.workarounds},
         "warnings": {variant: text for variant, text in warnings.items() if text},
         "control_has_it": known.control_has_it,
+        "reported": known.is_reported,
     }
 
 

@@ -4,9 +4,11 @@ It is drawn here, and not by matplotlib, because `watch` redraws its page beside
 """
 
 import math
+import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from html import escape
+from itertools import accumulate, groupby
 from typing import Literal
 
 from markupsafe import Markup
@@ -25,7 +27,8 @@ FORMATS: dict[Unit, Callable[[float], str]] = {
 # Okabe and Ito's colours. Dashes and the size of markers tell lines apart without them.
 COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#56b4e9", "#e69f00", "#888888")
 _LEFT, _RIGHT, _BELOW, _PLOT_HEIGHT, _LEGEND_ROW, _LETTER = 92, 24, 64, 200, 20, 7
-_MOST_LEVEL_LABELS, _MOST_MARKERS = 16, 64
+_MOST_MARKERS, _LEGEND_KEY, _UPRIGHT_LABEL = 64, 30, 15
+PHONE_WIDTH = 360
 _ROOM_FOR_A_LABEL = 1.1
 # A flat line at zero must not be magnified into noise.
 _LEAST_TOP = {"bytes": 1024, "count": 1, "seconds": 1e-6}
@@ -90,10 +93,10 @@ def to_svg(chart: Chart) -> Markup:
 class _Drawing:
     def __init__(self, chart: Chart) -> None:
         self._chart = chart
-        longest = max(len(line.label) for line in chart.lines)
-        self._columns = max(1, (chart.width - _LEFT) // (_LETTER * longest + 48))
-        self.bottom = _PLOT_HEIGHT + 12
-        self.bottom += _LEGEND_ROW * math.ceil(len(chart.lines) / self._columns) * bool(longest)
+        self._is_narrow = chart.width <= PHONE_WIDTH
+        self._legend = _legend(chart, 4 if self._is_narrow else _LEFT)
+        rows = max((row + len(label) for _, row, label in self._legend), default=0)
+        self.bottom = _PLOT_HEIGHT + 12 + _LEGEND_ROW * rows
         xs = [x for line in chart.lines for x, _ in line.points]
         ys = [y for line in chart.lines for _, y in line.points if math.isfinite(y)]
         ys += [high for line in chart.lines for _, _, high in line.intervals]
@@ -113,24 +116,25 @@ class _Drawing:
             yield _tag("path", d=f"M{_LEFT} {y}H{right}", stroke="#888", opacity=0.3)
             yield _text(FORMATS[chart.unit](tick), _LEFT - 6, y + 4, "end")
         numbers = {x: f"{x:,.0f}" for x in _ticks(self._first, self._last, 10) if x % 1 == 0}
-        is_crowded = len(chart.x_names) > _MOST_LEVEL_LABELS
-        for x, name in (chart.x_names or numbers).items():
+        names = [(self._x(x), name) for x, name in (chart.x_names or numbers).items()]
+        level = _LETTER * (1 + max((len(name) for _, name in names), default=0))
+        is_crowded = bool(chart.x_names) and _spaced(names, level) != names
+        for x, name in _spaced(names, _UPRIGHT_LABEL if is_crowded else level):
             if is_crowded:
-                yield _text(name, self._x(x) + 4, self.bottom + 6, "end", upright=True)
+                yield _text(name, x + 4, self.bottom + 6, "end", upright=True)
             else:
-                yield _text(name, self._x(x), self.bottom + 18)
+                yield _text(name, x, self.bottom + 18)
         yield _text(chart.x_label, (_LEFT + right) / 2, self.bottom + (60 if is_crowded else 40))
         yield _text(chart.y_label, 12, self.bottom - _PLOT_HEIGHT / 2, upright=True)
 
     def lines(self) -> Iterator[Markup]:
         for number, line in enumerate(self._chart.lines):
-            colour, (row, column) = COLOURS[number % len(COLOURS)], divmod(number, self._columns)
+            colour, (left, row, label) = COLOURS[number % len(COLOURS)], self._legend[number]
             pen = {"stroke": colour, "stroke_dasharray": "none" if line.is_case else "3 3"}
-            left = _LEFT + column * (self._chart.width - _LEFT) // self._columns
-            if line.label:
-                y = 10.0 + row * _LEGEND_ROW
-                yield _tag("path", d=f"M{left} {y}h24", stroke_width=4, **pen)
-                yield _text(line.label, left + 30, y + 4, "start")
+            if label:
+                yield _tag("path", d=f"M{left} {10 + row * _LEGEND_ROW}h24", stroke_width=4, **pen)
+            for below, words in enumerate(label, row):
+                yield _text(words, left + _LEGEND_KEY, 14 + below * _LEGEND_ROW, "start")
             if self._chart.stacked:
                 outline = [(self._first, 0), *line.points, (self._last, 0)]
                 if line.is_case:
@@ -147,7 +151,7 @@ class _Drawing:
                 yield _tag("polyline", points=self._joined(run), fill="none", stroke_width=2, **pen)
                 # Cases often coincide, so each has smaller markers than the one beneath it.
                 marker = {
-                    "r": max(2.5, 5.5 - 1.5 * number),
+                    "r": max(2.5, 5.5 - 1.5 * number) * (0.6 if self._is_narrow else 1),
                     "fill": colour if line.is_case else "none",
                 }
                 for x, y in run if line.label and len(run) <= _MOST_MARKERS else ():
@@ -176,6 +180,31 @@ class _Drawing:
         return math.asinh(y / 2) if self._chart.logarithmic else y
 
 
+def _legend(chart: Chart, left: int) -> list[tuple[int, int, list[str]]]:
+    """For each line: its x, its first row, and its label, in several rows if it is too long."""
+    room = chart.width - left
+    labels = [
+        textwrap.wrap(printable(line.label), (room - _LEGEND_KEY) // _LETTER)
+        for line in chart.lines
+    ]
+    columns = max(1, room // (_LETTER * max(len(line.label) for line in chart.lines) + 48))
+    heights = (max(map(len, labels[n : n + columns])) for n in range(0, len(labels), columns))
+    rows = list(accumulate(heights, initial=0))
+    return [
+        (left + n % columns * room // columns, rows[n // columns], label)
+        for n, label in enumerate(labels)
+    ]
+
+
+def _spaced(names: Sequence[tuple[float, str]], room: float) -> list[tuple[float, str]]:
+    """Those that keep `room` apart. The last is kept, which is the newest release."""
+    kept: list[tuple[float, str]] = []
+    for x, name in reversed(names):
+        if not kept or kept[0][0] - x >= room:
+            kept.insert(0, (x, name))
+    return kept
+
+
 def _ticks(low: float, high: float, base: int) -> list[float]:
     """Up to seven round numbers from `low` to `high`."""
     power = base ** math.floor(math.log((high - low) / 6, base))
@@ -189,5 +218,5 @@ def _text(text: str, x: float, y: float, anchor: str = "middle", upright: bool =
 
 
 def _tag(name: str, text: str = "", /, **attributes: object) -> Markup:
-    pairs = (Markup(' {}="{}"').format(k.replace("_", "-"), v) for k, v in attributes.items())
-    return Markup("<{0}{1}>{2}</{0}>").format(name, Markup().join(pairs), text)
+    pairs = "".join(f' {k.replace("_", "-")}="{escape(str(v))}"' for k, v in attributes.items())
+    return Markup(f"<{name}{pairs}>{escape(text)}</{name}>")

@@ -1,28 +1,47 @@
 """What `compare` prints."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from torchleak.history.change import Change, Kind
 from torchleak.history.comparison import Comparison, has_new_fault, may_hide_fault
-from torchleak.history.series import ReleaseSeries
+from torchleak.history.observation import Metric, Observation
+from torchleak.history.series import Excuse, ReleaseSeries
 from torchleak.records.model import Timing
 from torchleak.report import costs, wording
 from torchleak.report.catalogue import machine_json, observation_json, series_json
 from torchleak.report.lines import Lines, line
 
-_HEADINGS: dict[Kind, tuple[str, str]] = {
+_SECTIONS: dict[Kind | tuple[Metric, Kind], tuple[str, str]] = {
     "began": ("Began to leak", "bold red"),
     "worsened": ("Got worse: a graver kind, or over ten times the size", "bold red"),
     "ceased": ("Ceased to leak", "bold green"),
     "eased": ("Eased, but a fault remains", "bold yellow"),
-}
-_COST_HEADINGS = {
+    "not_compared": ("Cannot be compared", "bold"),
     ("time", "began"): ("Slower", "bold red"),
     ("time", "ceased"): ("Faster", "bold green"),
     ("peak", "began"): ("Higher peak", "bold red"),
     ("peak", "ceased"): ("Lower peak", "bold green"),
 }
-_LISTED: tuple[Kind, ...] = (*_HEADINGS, "persists", "not_compared")
+_LISTED: tuple[Kind, ...] = ("began", "worsened", "ceased", "eased", "persists", "not_compared")
+_EXCUSES: dict[Excuse, str] = {
+    "injected": "injected by the scenario",
+    "control_has_it": "that the control has too",
+    "api_removed": "whose public API was removed",
+}
+
+
+class ChangeRow(NamedTuple):
+    scenario: str
+    name: str
+    change: Change
+    remarks: list[str]
+
+
+class Section(NamedTuple):
+    heading: str
+    style: str
+    rows: list[ChangeRow]
 
 
 def comparison_json(before: str, after: str, comparisons: list[Comparison]) -> dict[str, Any]:
@@ -45,73 +64,92 @@ def comparison_json(before: str, after: str, comparisons: list[Comparison]) -> d
 
 def comparison_lines(before: str, after: str, comparison: Comparison) -> Lines:
     yield line(f"torch {before} -> {after}, on {wording.machine_label(comparison.machine)}", "bold")
-    for kind, (heading, style) in _HEADINGS.items():
-        yield from _section(heading, style, _rows(comparison.of_kind(kind)))
-    gaps = comparison.of_kind("not_compared")
-    notable = {
-        s: c for s, c in gaps.items() if may_hide_fault(c) or c.before.fault or c.after.fault
-    }
-    yield from _section("Cannot be compared", "bold", _rows(notable))
-    for key, (heading, style) in _COST_HEADINGS.items():
-        listed = ((t, c) for t, c in comparison.costs if (c.after.metric, c.kind) == key)
-        rows = [f"{costs.entry_name(timing)}: {costs.change_text(c)}" for timing, c in listed]
-        yield from _section(heading, style, rows)
-
+    listed = sections(comparison)
+    for heading, style, rows in listed:
+        yield line()
+        yield line(heading, style)
+        for _, name, change, remarks in rows:
+            text = f"  {name}: {side(change.before)} -> {side(change.after)}"
+            yield line((", " if change.after.estimate else "; ").join([text, *remarks]))
     yield line()
-    yield line(
+    yield from map(line, totals(before, after, comparison))
+    if unsteady := unsteady_names(comparison):
+        yield line(
+            f"Unsteady, so a change may be hidden: {', '.join(unsteady)}. "
+            f"`{_timing_command(before, after)} --again` takes them again."
+        )
+    yield from (line(note, "dim") for note in device_notes(listed))
+
+
+def sections(comparison: Comparison) -> list[Section]:
+    """The changes that are listed, in the terminal and on the site."""
+    rows: dict[object, list[ChangeRow]] = {key: [] for key in _SECTIONS}
+    for series, change in comparison.changes.items():
+        shown = change.before, change.after
+        is_notable = may_hide_fault(change) or any(found.fault for found in shown)
+        if change.kind in rows and is_notable:
+            name, caveats = f"{series.name} on {series.device}", wording.caveats(series, *shown)
+            rows[change.kind].append(ChangeRow(series.target.name, name, change, caveats))
+    for timing, change in comparison.costs:
+        if (key := (change.after.metric, change.kind)) in rows:
+            name, ratio = costs.entry_name(timing), costs.ratio_of(change)
+            remarks = [f"{ratio:.2f} times"] if ratio else []
+            rows[key].append(ChangeRow(timing.scenario, name, change, remarks))
+    return [Section(*look, rows[key]) for key, look in _SECTIONS.items() if rows[key]]
+
+
+def side(found: Observation) -> str:
+    return costs.amount(found) if found.estimate else wording.headline(found)
+
+
+def totals(before: str, after: str, comparison: Comparison) -> Iterator[str]:
+    in_both = [s.excuse_for(c.after) for s, c in comparison.of_kind("persists").items()]
+    yield (
         f"{wording.count(comparison.compared, 'variant')} compared: "
         f"{len(comparison.of_kind('began', 'worsened'))} new or worse, "
         f"{len(comparison.of_kind('ceased', 'eased'))} ceased or eased, "
-        f"{len(comparison.of_kind('persists'))} leaking in both."
+        f"{in_both.count(None)} leaking in both."
     )
-    yield from _cost_summary(before, after, comparison)
-    if gaps:
-        yield line(f"Not compared, for want of a verdict on one release or both: {len(gaps):,}.")
+    if excused := [f"{n} {words}" for why, words in _EXCUSES.items() if (n := in_both.count(why))]:
+        yield f"Also in both, but not the reported faults: {', '.join(excused)}."
+    yield from _cost_totals(before, after, comparison)
+    if gaps := comparison.of_kind("not_compared"):
+        yield f"Not compared, for want of a verdict on one release or both: {len(gaps):,}."
     for device in comparison.devices_not_compared:
-        yield line(f"Not compared: {device}, which was not measured on both releases.")
+        yield f"Not compared: {device}, which was not measured on both releases."
     both = [(c.before.record, c.after.record) for c in comparison.changes.values()]
-    pythons = {(_minor(old.python), _minor(new.python)) for old, new in both if old and new}
-    for old_python, new_python in sorted(pythons):
+    pythons = {(old.python, new.python) for old, new in both if old and new}
+    for old_python, new_python in sorted({(_minor(old), _minor(new)) for old, new in pythons}):
         if old_python and new_python and old_python != new_python:
-            yield line(f"Python differs too: {old_python} -> {new_python}.")
-    shown = [*comparison.of_kind(*_HEADINGS), *notable]
+            yield f"Python differs too: {old_python} -> {new_python}."
+
+
+def unsteady_names(comparison: Comparison) -> list[str]:
+    alike = ((timing, change) for timing, change in comparison.costs if change.kind == "sound")
+    sides = ((timing, found.estimate) for timing, c in alike for found in (c.before, c.after))
+    return list(dict.fromkeys(costs.entry_name(t) for t, e in sides if e and not e.is_steady))
+
+
+def device_notes(listed: list[Section]) -> Iterator[str]:
     for device, note in wording.DEVICE_NOTES.items():
-        if any(series.device == device for series in shown):
-            yield line(f"{device} is {note}.", "dim")
+        if any(row.name.endswith(f" on {device}") for section in listed for row in section.rows):
+            yield f"{device} is {note}."
 
 
-def _section(heading: str, style: str, rows: list[str]) -> Lines:
-    if rows:
-        yield line()
-        yield line(heading, style)
-        yield from (line(f"  {row}") for row in rows)
-
-
-def _rows(changes: dict[ReleaseSeries, Change]) -> list[str]:
-    return [
-        f"{series.name} on {series.device}: "
-        f"{wording.headline(change.before)} -> {wording.headline(change.after)}"
-        + "".join(f"; {caveat}" for caveat in wording.caveats(series))
-        for series, change in changes.items()
-    ]
-
-
-def _cost_summary(before: str, after: str, comparison: Comparison) -> Lines:
-    alike = [(timing, change) for timing, change in comparison.costs if change.kind == "sound"]
-    again = f"torchleak run --torch {before},{after} --timings-only"
+def _cost_totals(before: str, after: str, comparison: Comparison) -> Iterator[str]:
+    alike = sum(change.kind == "sound" for _, change in comparison.costs)
     if comparison.costs:
-        yield line(
+        yield (
             f"Times and peaks compared: {len(comparison.costs):,}, "
-            f"of which {len(alike):,} differ by no more than their noise."
+            f"of which {alike:,} differ by no more than their noise."
         )
     elif {before, after} <= {t.torch for t in comparison.machine.timings if not t.is_settled}:
-        yield line(f"Times and peaks are not compared: they have no intervals. See `{again}`.")
-    sides = ((timing, side.estimate) for timing, c in alike for side in (c.before, c.after))
-    if unsteady := dict.fromkeys(costs.entry_name(t) for t, e in sides if e and not e.is_steady):
-        yield line(
-            f"Unsteady, so a change may be hidden: {', '.join(unsteady)}. "
-            f"`{again} --again` takes them again."
-        )
+        again = _timing_command(before, after)
+        yield f"Times and peaks are not compared: they have no intervals. See `{again}`."
+
+
+def _timing_command(before: str, after: str) -> str:
+    return f"torchleak run --torch {before},{after} --timings-only"
 
 
 def _changes_json(changes: dict[ReleaseSeries, Change]) -> list[dict[str, Any]]:

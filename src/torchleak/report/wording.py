@@ -35,6 +35,11 @@ def machine_label(machine: Machine) -> str:
     return f"{machine.name} (your measurements)" if machine.is_yours else machine.name
 
 
+def measured_on(machine: Machine) -> str:
+    builds = f" and {count(len(machine.builds), 'build')}" if machine.builds else ""
+    return count(len(machine.releases), "release") + builds
+
+
 def kind(found: Observation) -> str:
     return RAISED[found.metric] if found.verdict == "raised" else found.verdict
 
@@ -57,16 +62,38 @@ def detail(found: Observation) -> str:
     return f"{amount(found)}, against {amount(found.baseline)} on {found.baseline.release}"
 
 
-def caveats(series: ReleaseSeries, control_has_it: bool = False) -> list[str]:
-    """Why a fault in this series is not simply PyTorch's reported one."""
+def caveats(series: ReleaseSeries, *shown: Observation) -> list[str]:
+    """Why a fault of this series, on the releases shown, is not simply PyTorch's reported one."""
     notes = [] if series.role == "case" else [f"a {series.role}"]
     if not series.is_at_home and series.role == "case":
         notes.append(f"on {series.device} this is a control")
     if series.declared.injected:
         notes.append("injected by the scenario: not PyTorch's fault")
-    if control_has_it:
-        notes.append("its control has it too, so the cause is not the one described")
+    if shared := [found for found in shown if series.control_shares(found)]:
+        where = f"on {' and '.join(found.release for found in shared)} " * (len(shown) > 1)
+        notes.append(f"{where}its control has it too, so the cause is not the one described")
+    if any(series.excuse_for(found) == "api_removed" for found in shown):
+        notes.append(removal(series.target))
     return notes
+
+
+def removal(target: Target) -> str:
+    api, release = target.upstream.get("api") or "its public API", target.upstream["removed"]
+    return f"{release} removed {api}, so from there it is measured through private names"
+
+
+def caveats_of(known: KnownFault) -> list[str]:
+    """Where only another fault is left, they also say when the reported one ended."""
+    series, found = known.series, known.found
+    ends = (span.end for span in series.own_spans if span.end and span.is_relieved)
+    past = [end for end in ends if known.control_has_it and series.distance(end.after, found) >= 0]
+    fates = [f"the reported fault was fixed {_when(series, end)}" for end in past[-1:]]
+    return [*caveats(series, found), *fates]
+
+
+def extent(series: ReleaseSeries, span: Span) -> str:
+    public = [r for r in span.releases if not series.lacks_public_api(r)] or span.releases
+    return stretch(public[0], public[-1])
 
 
 def nearest_without(known: KnownFault) -> str:
@@ -101,11 +128,15 @@ def introduced(series: ReleaseSeries, span: Span) -> str:
 
 
 def fixed(series: ReleaseSeries, span: Span) -> str:
+    if not span.end and series.lacks_public_api(span.last):
+        return f"no, but {removal(series.target)}"
     if not (end := span.end):
         which = "timed" if span.typical.estimate else "with a verdict"
         return f"still in {span.last}, the newest release {which}"
     if not span.is_relieved:
         return f"no: it got worse {_when(series, end)}"
+    if series.control_shares(end.after):
+        return f"{_when(series, end)}; another fault is left, which its control has too"
     if end.after.fault:
         return f"{_when(series, end)}; {_remainder(end.after, end.before)}"
     base = span.members[0].baseline
@@ -127,10 +158,15 @@ def status(series: ReleaseSeries) -> str:
         return "none seen" if series.conclusive else "no verdict"
     if series.declared.injected:
         return "injected"
-    span = series.spans[-1]
+    if not series.own_spans:
+        return "control has it too"
+    span = series.own_spans[-1]
+    if not span.end and series.role == "case" and series.lacks_public_api(span.last):
+        return f"API removed in {series.target.upstream['removed']}"
     if not (change := span.end or span.start):
         return "wherever measured"
-    event = "fixed" if span.end else {"eased": "eased", "began": "began"}.get(change.kind, "worse")
+    begun = {"eased": "eased", "began": "began"}.get(change.kind, "worse")
+    event = "fixed" if span.end else "began" if series.control_shares(change.before) else begun
     is_exact = series.distance(change.before, change.after) == 1
     return f"{event} {'in' if is_exact else 'by'} {change.after.release}"
 
@@ -143,7 +179,11 @@ def unknown_because(why: str) -> str:
 
 def measured_beside(known: KnownClaim, release: str) -> str:
     """What the devices that were measured show of a claim about another."""
-    outcomes = dict.fromkeys(f"{kind(s.on(release))} on {s.device}" for s in known.measured)
+    shown = ((series, series.on(release)) for series in known.measured)
+    outcomes = dict.fromkeys(
+        f"{'another fault' if series.control_shares(found) else kind(found)} on {series.device}"
+        for series, found in shown
+    )
     return ", ".join(outcomes) or "nothing"
 
 

@@ -3,19 +3,23 @@
 import hashlib
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from torchleak.history.observation import observe
 from torchleak.history.series import ReleaseSeries
 from torchleak.records.model import Record, Timing
-from torchleak.report.chart import Chart, ChartLine, Unit, to_svg, unit_of
+from torchleak.report.chart import PHONE_WIDTH, Chart, ChartLine, Unit, to_svg, unit_of
 from torchleak.support.estimate import Estimate
 from torchleak.targets.target import Target
 
+_SOLID = ("case", "model")
+"""The roles whose lines are drawn solid."""
 
-def save(site: Path, chart: Chart) -> str:
-    """Gives the picture's path within the site."""
-    picture = to_svg(chart).encode()
+
+def save(site: Path, chart: Chart, for_phone: bool = False) -> str:
+    """Gives the picture's path within the site. One scaled down to a phone could not be read."""
+    picture = to_svg(replace(chart, width=PHONE_WIDTH) if for_phone else chart).encode()
     name = f"plots/{hashlib.sha256(picture).hexdigest()[:16]}.svg"
     (site / "plots").mkdir(exist_ok=True)
     (site / name).write_bytes(picture)
@@ -101,9 +105,9 @@ def timing_charts(
         roles = {name: variant.role for name, variant in target.variants.items()}
         return [
             _line(
-                (name or what) + ("" if role == "case" else f" ({role})"),
+                (name or what) + ("" if role in _SOLID else f" ({role})"),
                 [known.get((name, release)) for release in releases],
-                role == "case",
+                role in _SOLID,
             )
             for name, role in list[tuple[str | None, str]](roles.items()) or [(None, "case")]
             if any(variant == name for variant, _ in known)
@@ -135,7 +139,7 @@ def _label(series: ReleaseSeries) -> str:
 
 
 def _is_case(series: ReleaseSeries) -> bool:
-    return series.role == "case"
+    return series.role in _SOLID
 
 
 def _release_axis(releases: Sequence[str]) -> tuple[dict[float, str], str]:

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from torchleak.history.machine import Machine
-from torchleak.history.series import ReleaseSeries
+from torchleak.history.observation import Observation
+from torchleak.history.series import Excuse, ReleaseSeries
 from torchleak.report.wording import kind
 
 Colours = tuple[str, str]
@@ -21,7 +22,7 @@ class MatrixMark:
 
     @property
     def css(self) -> str:
-        return self.name.replace(" ", "-")
+        return self.name.lower().replace(" ", "-")
 
 
 _RED, _AMBER, _PURPLE = ("#b3261e", "#ffffff"), ("#f2b134", "#2b1d00"), ("#6b3fa0", "#ffffff")
@@ -42,7 +43,9 @@ MARKS = {
         MatrixMark("fragmentation", "F", "the allocator cannot give memory back", _PURPLE, _PURPLE),
         MatrixMark("higher peak", "P", "the peak is well above an earlier release's", _TEAL, _TEAL),
         MatrixMark("slower", "T", "the time is well above an earlier release's", _BLUE, _BLUE),
-        MatrixMark("smaller", "s", "the row's fault, at under a tenth of its size", *_PINK),
+        MatrixMark("smaller", "s", "under a tenth of the row's worst, or of its case", *_PINK),
+        MatrixMark("another fault", "o", "not the reported one: its control has it too", *_PINK),
+        MatrixMark("API removed", "x", "the fault is left only under private names", *_GREY),
         MatrixMark("bounded", "b", "grew, then stopped: a cache or warm-up", *_PALE_BLUE),
         MatrixMark("clean", "✓", "no growth above the detection limit", *_GREEN),
         MatrixMark(
@@ -59,11 +62,21 @@ MARKS = {
         MatrixMark("not measured", "", "nothing is known", *_BLANK),
     )
 }
+_EXCUSED: dict[Excuse | None, str] = {
+    "control_has_it": "another fault",
+    "api_removed": "API removed",
+}
 
 
 def mark_of(series: ReleaseSeries, release: str) -> MatrixMark:
-    found = series.on(release)
-    return MARKS["smaller" if series.is_leftover(found) else kind(found)]
+    return mark_for(series, series.on(release))
+
+
+def mark_for(series: ReleaseSeries, found: Observation) -> MatrixMark:
+    if not found.fault:
+        return MARKS[kind(found)]
+    excused = _EXCUSED.get(series.excuse_for(found))
+    return MARKS[excused or ("smaller" if series.is_leftover(found) else kind(found))]
 
 
 def marks_in(rows: Iterable[ReleaseSeries], releases: Sequence[str]) -> list[MatrixMark]:

@@ -15,5 +15,9 @@ def slug(name: str) -> str:
     return "-".join([*re.findall("[a-z0-9_]+", name.lower()[:48]), digest])
 
 
+def scenario_page(name: str) -> str:
+    return f"scenarios/{slug(name)}.html"
+
+
 def is_web_link(url: object) -> bool:
     return isinstance(url, str) and url.startswith(("https://", "http://"))

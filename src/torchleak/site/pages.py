@@ -1,7 +1,7 @@
 """Writes the pages. Each machine has a set of its own; the fullest history is the front page."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -16,17 +16,16 @@ from torchleak.history.comparison import changes_beyond_noise
 from torchleak.history.load import History
 from torchleak.history.machine import Machine
 from torchleak.nullcuda import DEFAULT_CAPACITY
-from torchleak.releases.table import all_releases, release_date, version_key
-from torchleak.report import costs, wording
+from torchleak.releases.table import all_releases, release_date, version_key, version_order
+from torchleak.report import costs, models, wording
 from torchleak.report.pages import load_templates
-from torchleak.site import charts, marks, search
+from torchleak.site import changes, charts, marks, search
 from torchleak.site.asv_pages import asv_link
-from torchleak.site.names import is_web_link, slug
+from torchleak.site.names import is_web_link, scenario_page, slug
 from torchleak.site.reproduce import recipes
 from torchleak.support.masking import Mask
 from torchleak.support.text import printable
 from torchleak.targets.catalogue import IMPORT_TORCH
-from torchleak.targets.target import Target
 
 _HERE = Path(__file__).parent
 _NO_RESULTS = Machine("", False, {}, (), ())
@@ -37,7 +36,9 @@ def write_pages(history: History, site: Path) -> None:
     machines = history.machines or [_NO_RESULTS]
     homes = {machine: f"machines/{slug(machine.name)}/" for machine in machines[1:]}
     homes[machines[0]] = ""
-    templates = _templates(Mask(files={target.path: target.source for target in history.targets}))
+    mask = Mask(files={target.path: target.source for target in history.targets})
+    masked = cache(mask.identifier)
+    templates = _templates(masked)
 
     def write(machine: Machine, page: str, template: str, **values: Any) -> None:
         path = site / homes[machine] / page
@@ -58,9 +59,12 @@ def write_pages(history: History, site: Path) -> None:
     for machine in machines:
         write(machine, "index.html", "front.html")
         write(machine, "search.html", "search.html")
-        write(machine, _page_of(IMPORT_TORCH), "import.html", target=IMPORT_TORCH)
+        write(machine, "compare.html", "compare.html")
+        script = changes.script(machine, masked)
+        (site / homes[machine] / "changes.js").write_text(script, encoding="ascii")
+        write(machine, scenario_page(IMPORT_TORCH.name), "import.html", target=IMPORT_TORCH)
         for target in history.targets:
-            write(machine, _page_of(target), "scenario.html", target=target)
+            write(machine, scenario_page(target.name), "scenario.html", target=target)
 
 
 def columns(machine: Machine) -> list[str]:
@@ -72,12 +76,14 @@ def columns(machine: Machine) -> list[str]:
     return sorted({*machine.releases, *between}, key=version_key)
 
 
-def _page_of(target: Target) -> str:
-    return f"scenarios/{slug(target.name)}.html"
+def _release_before(machine: Machine, name: str) -> str | None:
+    """None also where `name` itself was not measured."""
+    earlier = [r for r in machine.releases if version_order(r) < version_order(name)]
+    return earlier[-1] if earlier and name in (*machine.releases, *machine.builds) else None
 
 
-def _templates(mask: Mask) -> jinja2.Environment:
-    templates = load_templates(cache(mask.identifier), _HERE / "templates")
+def _templates(masked: Callable[[str], str]) -> jinja2.Environment:
+    templates = load_templates(masked, _HERE / "templates")
     templates.globals.update(
         wording=wording,
         search=search,
@@ -89,7 +95,9 @@ def _templates(mask: Mask) -> jinja2.Environment:
         costs=costs,
         changes_beyond_noise=changes_beyond_noise,
         marks=marks,
-        page_of=_page_of,
+        models=models,
+        page_of=lambda target: scenario_page(target.name),
+        release_before=_release_before,
         import_torch=IMPORT_TORCH,
         release_date=release_date,
         asv_link=asv_link,

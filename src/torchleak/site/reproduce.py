@@ -22,9 +22,11 @@ class Recipe:
 
 def recipes(machine: Machine, target: Target) -> list[Recipe]:
     """Never on a device where it is only a control."""
+    if target.is_model:
+        return _of_model(machine, target)
     faulty: dict[tuple[str, bool], ReleaseSeries] = {}
     for series in machine.cases_at_home(target):
-        if series.spans:
+        if series.own_spans:
             faulty.setdefault((series.device, bool(_first_raised(series))), series)
     found = list(map(_measured, faulty.values()))
     homes = [device for device, role in target.devices.items() if role == "home"] or ["cpu"]
@@ -33,6 +35,18 @@ def recipes(machine: Machine, target: Target) -> list[Recipe]:
             # The stand-in says more about a GPU than the CPU does.
             alike = sorted(faulty.values(), key=lambda s: torch_device(s.device) != device)
             found.append(_unshown(machine, target, device, next(iter(alike), None)))
+    return found
+
+
+def _of_model(machine: Machine, target: Target) -> list[Recipe]:
+    found = []
+    for device in dict.fromkeys(t.device for t in machine.timings_of(target)) or target.devices:
+        timed = list(dict.fromkeys(t.torch or "" for t in machine.timings_of(target, device)))
+        words = ["--scenario", target.name, "--device", device, "--timings-only"]
+        command = shlex.join(
+            ["torchleak", "run", "--torch", ",".join(timed[-2:]) or "latest", *words]
+        )
+        found.append(Recipe(device, "Takes its figures on your machine.", [command]))
     return found
 
 

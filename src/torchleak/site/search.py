@@ -2,10 +2,45 @@
 
 import ast
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from torchleak.report.wording import RAISED
+from torchleak.history.machine import Machine
+from torchleak.history.observation import Observation
+from torchleak.history.series import ReleaseSeries
+from torchleak.report.wording import RAISED, extent
 from torchleak.targets.scenario import is_main_block
 from torchleak.targets.target import Target
+
+
+class Finding(NamedTuple):
+    series: ReleaseSeries
+    found: Observation
+    where: str
+    releases: list[str]
+    """Those for which a search shows it."""
+
+
+def findings(machine: Machine, target: Target) -> list[Finding]:
+    """Of cases that have a fault in the same releases, the first stands for all."""
+    distinct: dict[tuple[str, str], Finding] = {}
+    for series in machine.cases_at_home(target):
+        own = [(span.typical, extent(series, span), span.members) for span in series.own_spans]
+        builds = (series.on(build) for build in machine.builds)
+        own += [(o, f"build {o.release}", [o]) for o in builds if series.is_reported_fault(o)]
+        for typical, where, members in own:
+            releases = [found.release for found in members if series.is_reported_fault(found)]
+            distinct.setdefault((series.device, where), Finding(series, typical, where, releases))
+    return list(distinct.values())
+
+
+def claimed(machine: Machine, target: Target) -> dict[str, list[str]]:
+    """By standing, the releases that its report names, or of which only that report speaks."""
+    standings: dict[str, list[str]] = {}
+    for release in (*machine.releases, *machine.builds):
+        for known in machine.claims([target], release):
+            if known.standing == "claimed" or (known.standing == "undated" and not known.measured):
+                standings.setdefault(known.standing, []).append(release)
+    return standings
 
 
 def symptoms(target: Target) -> list[str]:
@@ -28,7 +63,8 @@ def fields(target: Target) -> Iterator[tuple[str, int, str]]:
     for figure in sorted(figures & RAISED.keys()):
         yield "Kind", 5, f"a regression of {figure}: {RAISED[figure]} after an upgrade"
     homes = [device for device, role in target.devices.items() if role == "home"]
-    yield from (("Device", 1, device) for device in homes)
+    for device in dict.fromkeys(filter(None, [*homes, target.upstream.get("device")])):
+        yield "Device", 2, str(device)
 
 
 def names_used(source: str) -> list[str]:

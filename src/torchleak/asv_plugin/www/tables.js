@@ -22,7 +22,8 @@
   }
 
   torchleak.wrap($.fn, "stupidtable", (stock, orders) => {
-    return stock({ ...orders, value: (a, b) => amountIn(a) - amountIn(b) });
+    const string = new Intl.Collator("en", { numeric: true }).compare; // v2.9.0 before v2.10.0
+    return stock({ ...orders, string, value: (a, b) => amountIn(a) - amountIn(b) });
   });
 
   function mendTables(page) {

@@ -12,7 +12,14 @@ const SYNONYMS = [
   [/\b(increas|climb|ris)(e|es|s|ing)?\b/g, "grow"],
   [/\b(segfault|sigsegv|segmentation fault)\b/g, "crash"],
 ];
-const VERSION_IN_QUERY = /(?:^|[\s=-])v?([12]\.\d+(?:\.\d+)?(?:\+\w+)?)(?![\w.]|\s*[kmgt]i?b)/i;
+const VERSION_IN_QUERY = /(?:^|[\s=-])v?([12]\.\d+(?:\.\d+)?(?:\.?(?:a|b|rc|dev|post)\d+)*(?:\+[\w.]*\w)?)(?!\.?\w|\s*[kmgt]i?b)/i;
+// Most words of a pasted error are the allocator's own advice. Only its kind selects scenarios.
+const PASTED_ERROR = /Error\b|Exception\b|tried to allocate/i;
+const ERRORS = [
+  ["CUDA", /(cuda|hip)\b.{0,20}out of memory|OutOfMemoryError|_STATUS_ALLOC_FAILED/i],
+  ["MPS", /mps backend out of memory|invalid buffer size/i],
+  ["CPU", /DefaultCPUAllocator|can(no|')t allocate memory|bad_alloc|\bMemoryError/i],
+];
 const MOST_LINES = 3;
 
 const input = document.querySelector("#search input");
@@ -23,12 +30,18 @@ function plain(text) {
   return SYNONYMS.reduce((said, [pattern, word]) => said.replace(pattern, word), words);
 }
 
+// Prose also names the devices on which a scenario is harmless, so there they do not count.
+function searchable(field) {
+  const text = plain(field.textContent);
+  return ` ${field.dataset.weight === "1" ? text.replace(/\b(cuda|mps|cpu)\b/g, "") : text} `;
+}
+
 const entries = [...list.children].map((element) => ({
   element,
   fields: [...element.querySelectorAll("[data-weight]")].map((field) => ({
     field,
     weight: Number(field.dataset.weight),
-    text: ` ${plain(field.textContent)} `,
+    text: searchable(field),
   })),
 }));
 
@@ -39,7 +52,7 @@ function pattern(phrase) {
 }
 
 function having(sought) {
-  return entries.filter(({ fields }) => fields.some(({ text }) => text.includes(sought)));
+  return entries.filter((entry) => has(entry, { sought }));
 }
 
 // A dotted name is one term. If nothing has all of it, as with loss.backward(), its end is tried.
@@ -55,7 +68,11 @@ function termsOf(query) {
     });
 }
 
-function rank(terms) {
+function has({ fields }, { sought }) {
+  return fields.some(({ text }) => text.includes(sought));
+}
+
+function ranked(terms) {
   const scored = entries.map((entry) => {
     const best = terms.map(({ sought }) =>
       Math.max(0, ...entry.fields.filter(({ text }) => text.includes(sought)).map((f) => f.weight)),
@@ -64,14 +81,16 @@ function rank(terms) {
     const score = best.reduce((sum, weight, n) => sum + (2 + weight) * rarity(n), 0);
     return { ...entry, score, isWhole: best.every(Boolean) };
   });
-  scored.sort((one, other) => other.score - one.score);
+  return scored.sort((one, other) => other.score - one.score);
+}
+
+function matching(terms) {
+  const scored = ranked(terms);
   const whole = scored.filter(({ isWhole }) => isWhole);
   if (whole.length) return whole;
   // A word that most scenarios have is no reason to show one.
   const telling = terms.filter(({ count }) => count && count <= entries.length / 2);
-  const isNear = ({ fields, score }) =>
-    score >= scored[0].score / 2 &&
-    telling.some(({ sought }) => fields.some(({ text }) => text.includes(sought)));
+  const isNear = (entry) => entry.score >= scored[0].score / 2 && telling.some((term) => has(entry, term));
   return scored.filter(isNear);
 }
 
@@ -82,30 +101,51 @@ function showWhy({ fields }, terms) {
   for (const line of lines) line.field.hidden = !shown.slice(0, MOST_LINES).includes(line);
 }
 
-function summary(query, terms, found) {
-  const count = `${found.length} scenario${found.length === 1 ? "" : "s"}`;
-  if (!found.length) return `No scenario matches “${query}”.`;
-  if (!terms.length) return `All ${count}.`;
-  if (found[0].isWhole) return `${count} for “${query}”.`;
+// Shows the entry's faults in `release`, or without one all that were measured. True if it has any.
+function showFaults({ element }, release) {
+  const lines = [...element.querySelectorAll(".found")];
+  for (const line of lines) {
+    line.hidden = release ? !line.dataset.releases.split(" ").includes(release) : line.matches(".claimed");
+  }
+  return lines.some((line) => !line.hidden);
+}
+
+function summary({ query, terms, device, release }, matches, found) {
+  const scenarios = (count) => `${count} scenario${count === 1 ? "" : "s"}`;
+  const what = device ? `running out of ${device} memory` : `“${query}”`;
+  const hidden = matches.length - found.length;
+  const others = hidden && terms.length ? ` Left out, with no fault known there: ${hidden}.` : "";
+  const count = scenarios(found.length) + (release ? ` with a fault in ${release}` : "");
+  if (!matches.length) return `No scenario matches ${what}.`;
+  if (!terms.length) return release ? `${count}.` : `All ${count}.`;
+  if (device || matches[0].isWhole || !found.length) return `${count} for ${what}.${others}`;
   const missing = terms.filter((term) => !term.count).map((term) => term.word);
   const none = missing.length ? ` None mentions ${missing.slice(0, 5).join(", ")}.` : "";
-  return `No scenario has every word of “${query}”.${none} The nearest:`;
+  return `No scenario has every word of ${what}.${none}${others} The nearest:`;
 }
 
 function search() {
   const query = input.value.trim();
-  const release = query.match(VERSION_IN_QUERY)?.[1];
-  const terms = termsOf(query.replace(VERSION_IN_QUERY, " "));
-  const found = query && !release && !terms.length ? [] : rank(terms);
+  const asked = query.match(VERSION_IN_QUERY)?.[1].toLowerCase();
+  const [release, note] = asked ? resolve(asked, list.dataset.releases.split(" ").filter(Boolean)) : [];
+  const terms = termsOf(query.replace(VERSION_IN_QUERY, " ").replace(asked ? /\b(py)?torch\b(?!\.)/i : "", ""));
+  const device = PASTED_ERROR.test(query) && ERRORS.find(([, words]) => words.test(query))?.[0];
+  const needed = device ? termsOf(`${device} OOM`) : [];
+  const isOfItsKind = (entry) => needed.every((term) => has(entry, term));
+  const isBlank = query && !asked && !terms.length;
+  const matches = isBlank ? [] : device ? ranked(terms).filter(isOfItsKind) : matching(terms);
+  const found = matches.filter((entry) => showFaults(entry, release) || !release);
   list.replaceChildren(...found.map(({ element }) => element));
-  for (const entry of found) showWhy(entry, terms);
-  document.getElementById("summary").textContent = summary(query, terms, found);
+  for (const entry of found) showWhy(entry, device ? needed : terms);
+  const sought = { query, terms, device, release };
+  document.getElementById("summary").textContent = summary(sought, matches, found);
   document.getElementById("nothing").hidden = found.length > 0;
 
   const link = document.querySelector("#to-release a");
-  link.parentElement.hidden = !release;
-  link.textContent = `What is known of torch ${release}`;
-  link.hash = `torch-${release}`;
+  link.parentElement.hidden = !asked;
+  link.previousElementSibling.textContent = note ?? "";
+  link.textContent = release ? `All that is known of torch ${release}` : "";
+  link.hash = `torch-${asked}`;
   document.title = `${query ? `${query} · ` : ""}Search · torchleak`;
 }
 

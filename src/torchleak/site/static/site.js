@@ -6,9 +6,17 @@ const RELEASE = /^v?(\d+)\.(\d+)(?:\.(\d+|x|\*))?([.-]?(?:a|b|rc|dev|post)[\w.]*
 
 const order = (one, other) => one.localeCompare(other, "en", { numeric: true });
 
-// The release that someone means by what they typed, if it is here, and what to tell them.
-function resolve(asked) {
-  const shown = [...chooser.options].map((option) => option.value).filter(Boolean).sort(order);
+const isOfficial = (name) => /^\d+\.\d+\.\d+$/.test(name);
+const valuesOf = (select) => [...select.options].map((option) => option.value).filter(Boolean);
+
+// The release or build that someone means by what they typed, if it is `here`, and what to tell them.
+function resolve(asked, here) {
+  if (here.includes(asked)) return [asked, ""];
+  const machines = [...document.querySelectorAll(".machines a")];
+  const owner = machines.find(({ dataset }) => asked && dataset.builds.split(" ").includes(asked));
+  if (owner) return [null, `${asked} was measured on ${owner.dataset.name}: choose that machine above.`];
+  const shown = here.filter(isOfficial).sort(order);
+  if (!shown.length) return [null, `torch ${asked} was not measured here, nor any official release.`];
   const range = `There are results from ${shown[0]} to ${shown.at(-1)}.`;
   if (asked === "latest") return [shown.at(-1), `Showing ${shown.at(-1)}, the newest release here.`];
   const [, major, minor, patch, preview, build] = asked.match(RELEASE) ?? [];
@@ -19,7 +27,7 @@ function resolve(asked) {
   const newestOf = (releases) => releases.findLast((release) => `${release}.`.startsWith(`${named}.`));
   const release = newestOf(shown);
   if (!release) {
-    const official = newestOf(chooser.dataset.official.split(" "));
+    const official = newestOf(document.querySelector("main").dataset.official.split(" "));
     const measure = `To measure it: torchleak run --torch ${official}`;
     if (official) return [null, `torch ${official} was not measured here. ${range} ${measure}`];
     const older = shown.findLast((other) => order(other, named) < 0);
@@ -49,11 +57,16 @@ function show(release, note = "") {
   }
 }
 
-function followAddress() {
+function typedHash() {
   const hash = new URLSearchParams(`h=${location.hash.slice(1).replaceAll("+", "%2B")}`).get("h");
-  const asked = hash.trim().toLowerCase().match(/^(?:(?:py)?torch[-= ]*|(?=v?\d))(.*)/)?.[1];
+  return hash.trim().toLowerCase();
+}
+
+function followAddress() {
+  const hash = typedHash();
+  const asked = hash.match(/^(?:(?:py)?torch[-= ]*|(?=v?\d))(.*)/)?.[1];
   if (asked === undefined) return hash || show(null);
-  show(...resolve(asked));
+  show(...resolve(asked, valuesOf(chooser)));
   document.querySelector(".release.chosen")?.focus({ preventScroll: true });
   scrollTo(0, 0);
 }
@@ -68,6 +81,11 @@ if (chooser) {
   });
   addEventListener("hashchange", followAddress);
   followAddress();
+}
+
+// Another machine's page opens at the same release, comparison or search.
+for (const link of document.querySelectorAll(".machines a")) {
+  link.addEventListener("click", () => Object.assign(link, { search: location.search, hash: location.hash }));
 }
 
 for (const matrix of document.querySelectorAll(".matrix")) {
