@@ -52,7 +52,7 @@ def read_holders(census: Survey, record: Record, target: Target) -> list[LeakHol
             chain=row.chain,
             file=kept_at.file if kept_at else None,
             line=kept_at.line if kept_at else None,
-            source=target.source_line(kept_at.file, kept_at.line) if kept_at else None,
+            source=target.source_line(kept_at) if kept_at else None,
             same_graph=row.same_graph,
             alike=row.alike,
             bytes_per_step=round(held) if record.counter in BYTE_COUNTERS else 0,

@@ -92,7 +92,7 @@ def _site_fields(frame: Frame, stacks: list[Stack], target: Target, counter: str
         "file": frame.file,
         "line": frame.line,
         "function": frame.function,
-        "source": target.source_line(frame.file, frame.line),
+        "source": target.source_line(frame),
         "in_user_code": frame.origin == "user",
         "counter": counter,
         "stack": max(stacks, key=lambda stack: stack.size).frames,

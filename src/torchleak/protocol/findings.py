@@ -15,6 +15,8 @@ class Frame:
     file: str
     line: int
     origin: Literal["user", "library", "native"]
+    source: str | None = None
+    """Only in a notebook's cell, which has no file to read it from."""
 
 
 @dataclass(frozen=True)

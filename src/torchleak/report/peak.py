@@ -199,10 +199,7 @@ def tables(peak: Peak) -> Iterator[tuple[str, list[SizeRow]]]:
     sites = add_up(holdings, lambda holding: holding.site)
     yield (
         "By line",
-        [
-            SizeRow(size, place(site), target.source_line(site.file, site.line))
-            for site, size in sites
-        ],
+        [SizeRow(size, place(site), target.source_line(site)) for site, size in sites],
     )
     if made := add_up(
         holdings, lambda holding: holding.operator and (holding.operator, holding.site)

@@ -116,7 +116,7 @@ def _moment(moment: Moment, target: Target) -> dict[str, Any]:
         "batch": moment.batch,
         "categories": categories(moment),
         "sites": [
-            {**_place(site), "source": target.source_line(site.file, site.line), "bytes": size}
+            {**_place(site), "source": target.source_line(site), "bytes": size}
             for site, size in add_up(holdings, lambda holding: holding.site)
         ],
         "modules": [

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from torchleak.protocol.findings import Frame
 from torchleak.protocol.jobs import Step
 
 DEVICES = ("cpu", "cuda", "mps", "nullcuda")
@@ -82,11 +83,12 @@ class Target:
         raises_peak = any(variant.figure == "peak" for variant in self.variants.values())
         return device != "nullcuda" or self.is_model or raises_peak
 
-    def source_line(self, file: str, line: int) -> str:
+    def source_line(self, frame: Frame) -> str:
         """Of any file. The target's own lines may differ from those on disk, as a notebook's do."""
+        file, line = frame.file, frame.line
         own = self.source.split("\n")[line - 1 : line]
         text = "".join(own) if file == str(self.path) else linecache.getline(file, line)
-        return text.strip()[:_LONGEST_LINE]
+        return (frame.source or text).strip()[:_LONGEST_LINE]
 
     def role_on(self, device: str) -> str | None:
         """`home`, `control`, or None where the target does not apply."""

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from torchleak.probe.meter import collect
 from torchleak.probe.observers import Observer, Release, Setting, load_by_name
-from torchleak.probe.origin import origin_of
+from torchleak.probe.origin import frame_at, origin_of
 from torchleak.probe.program import functions, imports, skipped_like_importlib_bootstrap
 from torchleak.probe.sampler import StepCounter
 from torchleak.protocol.findings import Frame, ReachedStep
@@ -46,12 +46,11 @@ def is_probes_own(innermost_first: list[tuple[str, str, int]]) -> bool:
 
 def python_frames(innermost_first: list[tuple[str, str, int]]) -> tuple[Frame, ...]:
     """Outermost first, without the probe's own frames and those that started the program."""
-    frames = ((function, file, line, origin_of(file)) for function, file, line in innermost_first)
     return tuple(
-        Frame(function, file, line, origin)
-        for function, file, line, origin in frames
-        if origin != "probe" and "runpy" not in file
-    )[::-1]
+        frame_at(function, file, line)
+        for function, file, line in reversed(innermost_first)
+        if origin_of(file) != "probe" and "runpy" not in file
+    )
 
 
 class MarkedInspector(Observer):

@@ -13,7 +13,7 @@ from typing import Any, Hashable, Iterator, Tuple
 from torchleak.probe.explain.graph import Gain, ObjectGraph
 from torchleak.probe.internals import graph_age, variables_of, without_torch_overrides
 from torchleak.probe.objects import attribute, is_tensor, references
-from torchleak.probe.origin import origin_of
+from torchleak.probe.origin import frame_at, origin_of
 from torchleak.probe.program import compiler
 from torchleak.probe.program.events import trace_frame
 from torchleak.protocol.findings import Frame
@@ -98,7 +98,7 @@ class LineWatch:
             trace_frame(frame, tracer)
         slots, self._slots, self._watched, self._before = self._slots, {}, [], []
         return {
-            address: Frame(*line, "user")
+            address: frame_at(*line)
             for address, slot in slots.items()
             for line, _ in slot.changes.most_common(1)
         }

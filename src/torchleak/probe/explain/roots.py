@@ -11,7 +11,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from torchleak.probe.internals import variables_of
-from torchleak.probe.origin import Origin, origin_of
+from torchleak.probe.origin import Origin, origin_of, origin_of_globals
 from torchleak.probe.scenario import LoadedScenario, drive
 
 
@@ -77,7 +77,7 @@ def _add_modules(found: Roots, frames: list[FrameType]) -> None:
         name = str(frame.f_globals.get("__name__"))
         namespaces.setdefault(id(frame.f_globals), (name, frame.f_globals))
     for identity, (name, variables) in namespaces.items():
-        origin = origin_of(str(variables.get("__file__")))
+        origin = origin_of_globals(variables, frames)
         if origin == "probe":
             found.barriers.append(variables)
             classes = (v for v in list(variables.values()) if issubclass(type(v), type))

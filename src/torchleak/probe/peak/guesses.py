@@ -11,7 +11,7 @@ from typing import Iterator
 import torch
 
 from torchleak.probe.nullcuda.runtime import runtime
-from torchleak.probe.origin import origin_of
+from torchleak.probe.origin import frame_at, origin_of
 from torchleak.probe.peak.ledger import Call, Ledger, calls_from
 from torchleak.probe.peak.value_shapes import take_largest_sizes
 from torchleak.probe.peak.value_uses import uses_of_value
@@ -44,7 +44,7 @@ class Guesses:
             if uses is None:
                 uses = self._reads[calls] = uses_of_value(calls)
                 kind: GuessKind = "size" if "size" in uses else "branch"
-                self._found.update({Guess(kind, _frame(calls[0])): None} if uses else {})
+                self._found.update({Guess(kind, frame_at(*calls[0])): None} if uses else {})
         return tuple(self._found)
 
     def _read_back(self) -> None:
@@ -61,7 +61,7 @@ class Guesses:
             return
         call = next((call for call in calls if not call[1].startswith(_TORCH)), None)
         if call or not self._found:  # backward repeats what a forward line has done
-            self._found[Guess(kind, _frame(call) if call else self._ledger.context.site)] = None
+            self._found[Guess(kind, frame_at(*call) if call else self._ledger.context.site)] = None
 
 
 def _outside_the_probe() -> Iterator[Call]:
@@ -71,7 +71,3 @@ def _outside_the_probe() -> Iterator[Call]:
 def _is_thin_wrapper(file: str) -> bool:
     is_compilers = file.endswith("eval_frame.py")  # it wraps what is not to be compiled
     return file.startswith(_TORCH) and (file.endswith(_THIN_WRAPPERS) or is_compilers)
-
-
-def _frame(call: Call) -> Frame:
-    return Frame(*call, "user" if origin_of(call[1]) == "user" else "library")

@@ -16,7 +16,7 @@ import torch
 
 from torchleak.probe.internals import next_node_number, without_torch_overrides
 from torchleak.probe.observers import Setting
-from torchleak.probe.origin import origin_of
+from torchleak.probe.origin import frame_at, origin_of
 from torchleak.probe.peak.purposes import Purpose
 from torchleak.protocol.findings import Frame
 from torchleak.protocol.peak import Doubt, Phase
@@ -240,9 +240,9 @@ def site_of(innermost_first: Iterable[Call], otherwise: Frame | None = None) -> 
     for call in innermost_first:
         origin = origin_of(call[1])
         if origin == "user":
-            return _frame(call, origin)
+            return _frame(call)
         if origin == "library" and otherwise is None:
-            otherwise = _frame(call, origin)
+            otherwise = _frame(call)
     return otherwise
 
 
@@ -255,5 +255,5 @@ def site_in(context: Context, innermost_first: Iterable[Call]) -> Frame | None:
 
 
 @lru_cache(maxsize=None)
-def _frame(call: Call, origin: Any) -> Frame:
-    return Frame(*call, origin)
+def _frame(call: Call) -> Frame:
+    return frame_at(*call)
