@@ -13,6 +13,7 @@ from torchleak.peak.measure import capacity_on
 from torchleak.peak.model import Capacity, Peak, categories
 from torchleak.protocol.findings import Frame
 from torchleak.protocol.peak import (
+    ZERO_BUCKETS,
     BlockGroup,
     FailedRequest,
     MemoryPractices,
@@ -181,6 +182,17 @@ def test_sharding_is_advised_for_copies_and_more_gpus_for_shards():
     assert advice(False, 8) == ("shard", 700, "8 GPUs")
     assert advice(True, 8) == ("more_gpus", 600, "32 GPUs")
     assert advice(False, 1) == ("more_gpus", 600, "4 GPUs")
+
+
+@pytest.mark.parametrize(("stage", "saved"), [(0, 2100), (1, 1400), (2, 700), (3, None)])
+def test_under_deepspeed_the_advice_is_zeros_own(stage, saved):
+    state = [holding(name, 800) for name in ("parameters", "gradients", "optimizer")]
+    bucket = replace(holding("gradients", 954), name=ZERO_BUCKETS)
+    peak = peak_of(*state, bucket, practices=MemoryPractices(zero_stage=stage))
+    peak = replace(peak, profile=replace(peak.profile, process=Identity(0)), gpus=8)
+    sizes = {each.kind: each.bytes // MIB for each in advise(peak)}
+    assert (sizes.get("shard"), sizes["zero_buckets"]) == (saved, 954)
+    assert not any("FSDP" in each.text for each in advise(peak))
 
 
 def test_where_it_does_not_fit_the_page_has_the_need_the_capacity_and_the_request():

@@ -243,3 +243,22 @@ def test_conv_softmax_shows_its_pinned_segment_in_a_page_and_a_snapshot(
         "print(viz.segsum(snapshot), viz.trace(snapshot), len(viz.trace_plot(snapshot)))"
     )
     assert "4.0GiB" in run_without_probe(measurer, "-c", viewer)
+
+
+@pytest.mark.parametrize(
+    ("keep", "shape"), [("bucket = flat", (1 << 20,)), ("bucket = None", None)]
+)
+def test_a_view_does_not_give_a_larger_block_its_shape(peak, keep, shape):
+    found = peak(f"""\
+        import torch
+        torch.compile(print, disable=True)  # from here on, single operators are not seen
+        model = torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(2))).cuda()
+        flat = torch.empty(1 << 20, device="cuda")
+        for layer, part in zip(model, flat[:128].split(64)):
+            layer.weight.grad = part.view(8, 8).data
+        {keep}
+        del flat, part
+        model(torch.ones(1, 8, device="cuda")).sum().backward()
+    """)
+    (flat,) = (each for each in found["tensors"] if each["bytes"] == 4 * MIB)
+    assert (flat["shape"], flat["category"], flat["module"]) == (shape, "gradients", None)

@@ -2,11 +2,12 @@
 
 import math
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from torchleak.peak.model import Peak, add_up, categories
-from torchleak.protocol.peak import BlockGroup, Moment, PinnedSegment, Profile
+from torchleak.protocol.peak import ZERO_BUCKETS, BlockGroup, Moment, PinnedSegment, Profile
 from torchleak.support.allocator_settings import with_expandable_segments
 from torchleak.support.units import MIB, format_bytes
 
@@ -14,6 +15,8 @@ _WORTHWHILE_SHARE, _WORTHWHILE_BYTES = 0.1, MIB
 # The allocator's smallest segments strand up to 20 MiB in any program.
 _LEAST_STRANDED = 32 * MIB
 _PINNED_SHARE = 0.3
+# Each of ZeRO's stages shards one more.
+_SHARDED_IN_TURN = ("optimizer", "gradients", "parameters")
 
 
 @dataclass(frozen=True)
@@ -124,23 +127,33 @@ def _batch(profile: Profile, moment: Moment) -> int | None:
 def _on_sharding(profile: Profile, moment: Moment, peak: Peak) -> Iterator[Advice]:
     if not peak.request.device.endswith("cuda"):
         return
-    sizes = categories(moment)
-    state = sum(sizes[name] for name in ("parameters", "gradients", "optimizer"))
+    stage, shards = profile.practices.zero_stage, profile.practices.shards
+    yield Advice(
+        "zero_buckets",
+        sum(holding.bytes for holding in moment.holdings if holding.name == ZERO_BUCKETS),
+        "Lower reduce_bucket_size in DeepSpeed's configuration: a bucket takes its full size, "
+        "however small the model.",
+    )
+    # What FSDP has gathered is as large on any number of GPUs, and so are ZeRO's buckets.
+    has_own_buffers = shards or stage is not None
+    kept = (holding for holding in moment.holdings if not (holding.name and has_own_buffers))
+    sizes = Counter(dict(add_up(kept, lambda holding: holding.category)))
     ranks = max(peak.gpus or 1, len(peak.processes)) if profile.process.rank is not None else 1
-    lacking = peak.shortfall or 0
-    if ranks > 1 and not profile.practices.shards:
+    copied = () if shards else _SHARDED_IN_TURN[stage or 0 :]
+    how = "FSDP's fully_shard" if stage is None else "ZeRO's stage 3"
+    if ranks > 1 and copied:
+        size = sum(sizes[name] for name in copied)
         text = (
-            f"Shard the model over the {ranks:,} GPUs with FSDP's fully_shard: each rank now has a "
-            "whole copy of the parameters and their gradients."
+            f"Shard the model over the {ranks:,} GPUs with {how}: each rank now has a whole copy "
+            f"of the parameters{' and their gradients' if 'gradients' in copied else ''}."
         )
-        yield Advice("shard", state - state // ranks, text)
+        yield Advice("shard", size - size // ranks, text)
         return
-    # What FSDP has gathered is as large on any number of GPUs.
-    state -= sum(h.bytes for h in moment.holdings if h.name and h.category != "other")
+    state, lacking = sum(sizes[name] for name in _SHARDED_IN_TURN), peak.shortfall or 0
     if 0 < lacking < state:
         factor = 2 ** math.ceil(math.log2(state / (state - lacking)))
-        how = "" if profile.practices.shards else " with FSDP's fully_shard"
-        text = f"Shard the model over {ranks * factor:,} GPUs{how}; --gpus tries that here."
+        means = f" with {how}" if copied else ""
+        text = f"Shard the model over {ranks * factor:,} GPUs{means}; --gpus tries that here."
         yield Advice("more_gpus", state - state // factor, text)
 
 

@@ -33,6 +33,7 @@ their loop. With `larger_ahead`, the data or the source shows a change that is y
 VARIATIONS: tuple[Variation, ...] = get_args(Variation)
 BUDGETS_FOR_A_PASS = 30
 """How long a whole pass through data of varying size may take."""
+ZERO_BUCKETS = "ZeRO's buckets"
 
 
 @dataclass(frozen=True)
@@ -182,6 +183,8 @@ class MemoryPractices:
     """The variable that is in force, with its value."""
     batch: int | None = None
     shards: bool = False
+    zero_stage: int | None = None
+    """None without DeepSpeed."""
 
 
 @dataclass(frozen=True)

@@ -270,7 +270,8 @@ def _when(moment: Moment) -> str:
 
 def _tensor(holding: BlockGroup) -> str:
     count = f"{holding.count} of " if holding.count > 1 else ""
-    shape = "unknown shape" if holding.shape is None else f"{list(holding.shape)} {holding.dtype}"
+    unshaped = f"{holding.dtype} seen only through views" if holding.dtype else "unknown shape"
+    shape = unshaped if holding.shape is None else f"{list(holding.shape)} {holding.dtype}"
     operator = f"{holding.operator} for " if holding.operator else ""
     module = f" in {holding.module}" if holding.module else ""
     origin = f"from {operator}{place(holding.site)}{module}"

@@ -28,7 +28,8 @@ class BlockSorter:
         denial = self._ledger.denial
         self._ran_out_at = denial.block.born if denial else None
         labels = (block.label for block in self._ledger.blocks if block.role == "parameters")
-        self._parameter_shapes = {tuple(sorted(label.shape)) for label in labels if label}
+        shapes = (label.shape for label in labels if label)
+        self._parameter_shapes = {tuple(sorted(shape)) for shape in shapes if shape is not None}
 
     def moment(self, event: Block | None, allocated: int) -> Moment:
         """Without the number of its step."""
@@ -100,8 +101,9 @@ class BlockSorter:
         """Whether it grows with the batch. Autocast's copies of weights and gradients do not."""
         is_passing = category in ("activations", "temporaries") or block.role == "output"
         in_pass = block.context.phase in ("forward", "backward", "evaluation")
-        shape = tuple(sorted(block.label.shape)) if block.label else None
-        return is_passing and in_pass and shape not in self._parameter_shapes
+        shape = block.label.shape if block.label else None
+        is_like_a_weight = shape is not None and tuple(sorted(shape)) in self._parameter_shapes
+        return is_passing and in_pass and not is_like_a_weight
 
     def _purpose(self, block: Block) -> Purpose | None:
         is_libraries = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import sys
 import threading
@@ -30,6 +31,8 @@ Call = Tuple[str, str, int]
 # A block may have several roles: a weight is also saved for backward. The later in this list wins.
 _ROLES = (None, "output", "activations", "buffers", "optimizer", "gradients", "parameters")
 _NODES_REMEMBERED = 100_000
+# A tensor with padded rows still gives its block a shape.
+_LEAST_SHARE_OF_A_BLOCK = 0.9
 
 
 class Context(NamedTuple):
@@ -47,7 +50,9 @@ class Context(NamedTuple):
 
 class TensorLabel(NamedTuple):
     address: int
-    shape: tuple[int, ...]
+    shape: tuple[int, ...] | None
+    """None for a block that was seen only through views, such as a bucket of gradients."""
+    size: int
     dtype: Any
     role: str | None
     module: str | None
@@ -66,6 +71,22 @@ class Block:
     @property
     def role(self) -> str | None:
         return self.label.role if self.label else None
+
+    def note(self, label: TensorLabel) -> None:
+        """Any view gives the block its role. Only a tensor that fills it gives its shape."""
+        known = self.label
+        if not _LEAST_SHARE_OF_A_BLOCK * self.size <= label.size <= self.size:
+            label = label._replace(shape=None)
+        if known is None:
+            self.label = label
+            return
+        outranks = _ROLES.index(label.role) > _ROLES.index(known.role)
+        first, second = (label, known) if outranks else (known, label)
+        if label.role == known.role and label.shape is None and label.module != known.module:
+            first = first._replace(module=None)  # several modules share it
+        if first.shape is None and second.shape is not None:
+            first = first._replace(shape=second.shape, dtype=second.dtype)
+        self.label = first
 
 
 class DeniedRequest(NamedTuple):
@@ -179,8 +200,9 @@ class Ledger:
                     is_fake = type(local).__name__ == "FakeTensor"  # its address gives a warning
                     if not is_fake and (device := local.device).type == self.device_type:
                         address, shape = self._address(local), tuple(map(int, local.shape))
+                        size, dtype = math.prod(shape) * local.element_size(), local.dtype
                         labels.append(
-                            TensorLabel(address, shape, local.dtype, role, module, device.index)
+                            TensorLabel(address, shape, size, dtype, role, module, device.index)
                         )
                 except Exception:  # None, or a sparse or nested tensor
                     continue
@@ -201,9 +223,8 @@ class Ledger:
 
     def apply(self, labels: list[TensorLabel]) -> None:
         for label in labels:
-            block = self.live.get(label.address)
-            if block and (not block.label or _ROLES.index(label.role) > _ROLES.index(block.role)):
-                block.label = label
+            if block := self.live.get(label.address):
+                block.note(label)
 
     def _allocate(self, address: int, size: int, site: Frame | None, context: Context) -> None:
         self._end(address)

@@ -39,6 +39,7 @@ class PhaseHooks:
         self._batches: dict[tuple[Phase, int], int] = {}
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.uses_autocast = self.recomputes = self.has_shards = False
+        self.zero_stage: int | None = None
         self._names: dict[int, tuple[weakref.ref[Any], str]] = {}
         self._owners: dict[int, str] = {}
         self._thread = _ModuleDepth()
@@ -144,6 +145,8 @@ class PhaseHooks:
                 continue
             seen.add(id(module))
             self._names[id(module)] = weakref.ref(module), name
+            if hasattr(type(module), "zero_optimization_stage"):  # DeepSpeed's engine
+                self.zero_stage = int(module.zero_optimization_stage())
             for parameter in module._parameters.values():
                 if parameter is not None:
                     parameters.append(parameter)

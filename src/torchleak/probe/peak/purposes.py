@@ -7,6 +7,7 @@ import re
 from functools import lru_cache
 from typing import Iterable, NamedTuple
 
+from torchleak.protocol.peak import ZERO_BUCKETS
 from torchleak.support.units import KIB, MIB
 
 
@@ -18,6 +19,7 @@ class Purpose(NamedTuple):
 _GATHERED = Purpose("parameters", "parameters that FSDP has gathered")
 _REDUCED = Purpose("gradients", "gradients that FSDP reduces")
 BUCKETS = Purpose("gradients", "DDP's buckets")
+_ZERO_BUCKETS = Purpose("gradients", ZERO_BUCKETS)
 SHARDED = (_GATHERED, _REDUCED)
 # By a function on the stack of the allocation, in a file whose path has the given part.
 _BY_FUNCTION = {
@@ -28,6 +30,7 @@ _BY_FUNCTION = {
     "foreach_reduce": ("fsdp", _REDUCED),
     "_get_reduce_scatter_tensors": ("fsdp", _REDUCED),
 }
+_MAKE_ZERO_BUCKETS = ("setup_buckets", "reduce_gradients")
 _INNER_CALLS = 8
 # cuBLAS's defaults: before Hopper, and from it on.
 _CUBLAS_SIZES = (2 * 4096 * KIB + 8 * 16 * KIB, 32 * MIB)
@@ -40,6 +43,8 @@ def purpose_by_stack(innermost_first: Iterable[tuple[str, str, int]]) -> Purpose
             return purpose
         if function == "_pre_forward" and depth <= 1 and "parallel" in file:
             return BUCKETS  # made afresh for the second step; on nullcuda, under a wrapper
+        if function in _MAKE_ZERO_BUCKETS and depth <= 1 and file.endswith("stage_1_and_2.py"):
+            return _ZERO_BUCKETS
     return None
 
 

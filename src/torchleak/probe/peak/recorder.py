@@ -231,6 +231,7 @@ class PeakRecorder:
             allocator_settings=allocator.settings(),
             batch=self.phases.batch_in(event.context.phase) if event else None,
             shards=self.phases.has_shards or any(b.purpose in SHARDED for b in ledger.blocks),
+            zero_stage=self.phases.zero_stage,
         )
 
 
