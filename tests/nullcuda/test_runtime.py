@@ -39,6 +39,22 @@ def run(interpreter, wheel, run_python):
     return lambda code: run_python(PRELUDE + textwrap.dedent(code), library, variables=variables)
 
 
+def test_what_is_in_use_can_be_read_from_outside_and_a_fork_does_not_change_it(run):
+    printed = run("""
+        import os
+        from torchleak.watch.outside.gpus import Gpus
+        kept, freed = malloc(3 * GIB), malloc(GIB)
+        cuda.cudaFree(freed), malloc(12 * GIB)
+        if (child := os.fork()) == 0:
+            cuda.cudaFree(kept), os._exit(0)
+        os.wait()
+        (gpus := Gpus()).look_for(os.getpid())
+        use = gpus.read()[os.getpid()]
+        print(use.device, use.used / GIB, use.room / GIB)
+    """)
+    assert printed.split() == ["nullcuda", "3.0", "11.0"]
+
+
 def test_memory_runs_out_at_the_capacity_and_comes_back(run):
     printed = run("""
         first, second = malloc(10 * GIB), malloc(4 * GIB)

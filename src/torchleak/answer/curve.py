@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
+from torchleak.answer.by_the_clock import is_by_the_clock
 from torchleak.trace.counters import Samples
+from torchleak.trace.steps import TICKS_PER_SECOND
 from torchleak.verdict.holes import run_with_holes
 from torchleak.verdict.model import Verdict
 
@@ -18,7 +20,7 @@ def shown_samples(verdict: Verdict) -> Samples:
     return verdict.samples
 
 
-def curve(verdict: Verdict, counter: str | None) -> list[tuple[int, int]]:
+def curve(verdict: Verdict, counter: str | None) -> list[tuple[float, int]]:
     """(step, growth since the first step), in the counter that the answer names."""
     samples = shown_samples(verdict)
     steps = samples.get("step", ())
@@ -36,7 +38,9 @@ def curve(verdict: Verdict, counter: str | None) -> list[tuple[int, int]]:
         (step - 1) * (POINTS - 1) // steps[-1]: (step, value)
         for step, value in zip(steps[2:], values[2:], strict=True)
     }
-    return [(steps[1], values[1]), *stretches.values()]
+    points = [(steps[1], values[1]), *stretches.values()]
+    in_seconds = is_by_the_clock(verdict)
+    return [(step / TICKS_PER_SECOND if in_seconds else step, value) for step, value in points]
 
 
 def _column(samples: Samples, counter: str | None, *, with_copies: bool) -> Sequence[int]:

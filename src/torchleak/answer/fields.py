@@ -3,12 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from torchleak.answer.by_the_clock import as_told, is_by_the_clock
 from torchleak.answer.curve import curve, shown_samples
 from torchleak.answer.notes import notes_on
 from torchleak.answer.reasons import main_allowance, reason
 from torchleak.trace.counters import BYTE_COUNTERS
 from torchleak.trace.model import Trace
 from torchleak.trace.outcomes import CONCLUSIVE, Outcome
+from torchleak.trace.steps import TICKS_PER_SECOND
 from torchleak.verdict.model import Verdict
 from torchleak.verdict.outlook import Deadline, find_deadline, host_rate, steps_per_second
 from torchleak.verdict.thresholds import MIN_STEPS
@@ -28,12 +30,13 @@ class Answer:
     growth: dict[str, float] = field(default_factory=dict)
     """Per step, for every counter that still grows."""
     device: str = "cpu"
-    curve: list[tuple[int, int]] = field(default_factory=list)
+    curve: list[tuple[float, int]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     resident_bytes_per_step: int | None = None
 
 
-def answer(trace: Trace, verdict: Verdict) -> Answer:
+def answer(trace: Trace, judged: Verdict) -> Answer:
+    verdict = as_told(judged)
     counter, rate = _headline(verdict)
     first = verdict.faults[0] if verdict.faults else None
     unseen = None if verdict.failure else verdict.detection_limit
@@ -43,7 +46,7 @@ def answer(trace: Trace, verdict: Verdict) -> Answer:
     tolerated = {a.counter: a.rate for a in verdict.allowances if a.otherwise == "leak"}
     return Answer(
         verdict.outcome,
-        reason(trace, verdict),
+        reason(trace, judged),
         verdict.steps,
         rate,
         counter,
@@ -55,7 +58,7 @@ def answer(trace: Trace, verdict: Verdict) -> Answer:
         {name: round(each, 3) for name, each in (tolerated | verdict.growth).items()},
         trace.header.get("device", "cpu"),
         curve(verdict, counter),
-        [*trace.notes, *notes_on(trace, verdict, counter)],
+        [*trace.notes, *notes_on(trace, judged, counter)],
         _resident_rate(verdict),
     )
 
@@ -80,7 +83,8 @@ def _resident_rate(verdict: Verdict) -> int | None:
     resident = samples.get("rss") or samples.get("resident", ())
     if len(resident) <= MIN_STEPS:
         return None
-    return round(late_rate(samples["step"], resident) + verdict.growth.get("children", 0))
+    ticks = TICKS_PER_SECOND if is_by_the_clock(verdict) else 1
+    return round(ticks * late_rate(samples["step"], resident) + verdict.growth.get("children", 0))
 
 
 def findings(verdict: Verdict) -> dict[str, list[dict[str, Any]]]:
@@ -102,7 +106,7 @@ def findings(verdict: Verdict) -> dict[str, list[dict[str, Any]]]:
 def details(trace: Trace, verdict: Verdict) -> dict[str, Any]:
     """The keys that only some answers have."""
     own = verdict.process.details if verdict.process else {}
-    found = {name: value for name, value in (findings(verdict) | own).items() if value}
+    found = {name: value for name, value in (findings(as_told(verdict)) | own).items() if value}
     found |= trace.details
     step_kind = verdict.series and verdict.series.step_kind
     is_watched = trace.policy.observer == "watch"
@@ -116,6 +120,9 @@ def details(trace: Trace, verdict: Verdict) -> dict[str, Any]:
         first = min(deadlines, key=lambda each: each.seconds, default=None)
         found["seconds_left"] = first and round(first.seconds)
         found["fills"] = first and first.room.place
+        if is_by_the_clock(verdict):
+            rate = found["bytes_per_second"] = _headline(as_told(verdict))[1]
+            found |= {"bytes_per_hour": rate * 3600} if rate else {}
     elif verdict.outcome == "leak" and verdict.series:
         fault = verdict.faults[0]
         unit = "bytes" if fault.counter in BYTE_COUNTERS else "count"
@@ -129,7 +136,8 @@ def details(trace: Trace, verdict: Verdict) -> dict[str, Any]:
 
 def describe_process(trace: Trace, job: Verdict, own: Verdict) -> dict[str, Any]:
     assert own.process and own.series
-    counter, rate = _headline(own)
+    told = as_told(own)
+    counter, rate = _headline(told)
     fields: dict[str, Any] = {
         "role": own.process.role,
         "rank": own.process.identity.rank,
@@ -138,12 +146,14 @@ def describe_process(trace: Trace, job: Verdict, own: Verdict) -> dict[str, Any]
         "verdict": job.failure if job.failure and own.process is job.process else own.outcome,
         "bytes_per_step": rate,
         "counter": counter,
-        "steps": own.steps,
+        "steps": told.steps,
         "step_source": own.series.step_kind.source,
     }
     if trace.policy.observer == "watch":
         deadline = deadline_of(trace, job, own)
         fields["seconds_left"] = deadline and round(deadline.seconds)
+    if is_by_the_clock(own):
+        fields["bytes_per_second"] = rate
     return fields
 
 
@@ -155,7 +165,7 @@ def deadline_of(trace: Trace, job: Verdict, own: Verdict) -> Deadline | None:
         times = verdict.series.times if verdict.series and verdict.growth else None
         return bool(times and now - times[-1] < (times[-1] - times[0]) / 2)
 
-    if trace.ending.how != "running" or not grows_on(own):
+    if trace.ending.how not in ("running", "left") or not grows_on(own):
         return None
     others = (each for each in job.processes if each is not own and grows_on(each))
     taken = sum(host_rate(each) * steps_per_second(each.series) for each in others if each.series)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 
+from torchleak.answer.by_the_clock import is_by_the_clock, notes_by_the_clock
 from torchleak.answer.reasons import (
     amount,
     describe_allowance,
@@ -30,7 +31,9 @@ _OWN_HOST = ("heap", "mapped", "resident", "pinned")
 def notes_on(trace: Trace, verdict: Verdict, counter: str | None) -> Iterator[str]:
     """`counter` is the one that the answer names."""
     process, series, observer = verdict.process, verdict.series, trace.policy.observer
-    if process and series:
+    if process and is_by_the_clock(verdict):
+        yield from (*notes_by_the_clock(verdict), *process.notes)
+    elif process and series:
         yield from _about_steps(trace, verdict, process, series)
         yield from _about_other_findings(verdict, series)
         yield from _about_holes(process, series)

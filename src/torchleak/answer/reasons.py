@@ -2,6 +2,7 @@
 
 import os
 
+from torchleak.answer.by_the_clock import is_by_the_clock, reason_by_the_clock
 from torchleak.answer.curve import shown_samples
 from torchleak.support.units import GIB, format_bytes
 from torchleak.trace.counters import BYTE_COUNTERS
@@ -51,6 +52,8 @@ def option(trace: Trace, name: str) -> str:
 
 def reason(trace: Trace, verdict: Verdict) -> str:
     ending = trace.ending
+    if is_by_the_clock(verdict) and not verdict.failure:
+        return reason_by_the_clock(verdict) + f" {_MAY_BE_A_CACHE}" * bool(verdict.faults)
     if verdict.faults:
         return describe_fault(trace, verdict, verdict.faults[0])
     if verdict.failure and ending.exhaustion:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from torchleak.cli.console import JSON_SCHEMA, notify
+from torchleak.cli.console import JSON_SCHEMA, notify, show
 from torchleak.cli.folders import choose_file
 from torchleak.cli.options import (
     add_program_options,
@@ -21,13 +21,14 @@ from torchleak.cli.options import (
 )
 from torchleak.cli.undoing import tell_what_was_undone
 from torchleak.cli.verdicts import mask_for, trace_path
+from torchleak.cli.watch_process import find_process, follow
 from torchleak.measuring.devices import why_absent
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
 from torchleak.measuring.trace_file import encode_trace
 from torchleak.measuring.undoing import Undoing
 from torchleak.records.privacy import anonymous
-from torchleak.report.finding import as_json
+from torchleak.report.finding import as_json, record_lines
 from torchleak.report.watching import Announcer
 from torchleak.report.watching_html import render_page
 from torchleak.support.errors import TorchleakError, Unavailable, UsageError
@@ -35,7 +36,9 @@ from torchleak.support.files import write_atomically
 from torchleak.support.masking import Mask
 from torchleak.targets.load import load_target
 from torchleak.targets.step import parse_step
+from torchleak.targets.target import Target
 from torchleak.trace.model import Limits
+from torchleak.trace.outcomes import exit_code
 from torchleak.watch.job import JobState
 from torchleak.watch.relay import end_like
 from torchleak.watch.running import watch
@@ -45,9 +48,10 @@ _SHARE_OF_ITS_AGE, _SHORTEST_PAUSE, _LONGEST_PAUSE = 1 / 30, 1.0, 30.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--report FILE] [--html FILE] [options] -- COMMAND..."
+    parser.usage = "%(prog)s [--report FILE] [--html FILE] [options] (-- COMMAND... | --pid PID)"
     add = parser.add_argument
     add("misplaced", nargs="*", help=argparse.SUPPRESS)
+    add("--pid", type=int, help="follow a running process from outside, in place of a command")
     add("--report", type=Path, metavar="FILE", help="keep the object of `check --json` in it")
     add("--html", type=Path, metavar="FILE", help="keep one offline page with the curves in it")
     add(
@@ -68,19 +72,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.pid is not None:
+        return _watch_process(options)
     if options.misplaced or not options.script_arguments:
         raise UsageError("give the command after --, as in: torchleak watch -- python train.py")
     step = parse_step(options.step, options.loop)
     if step.source == "run":
         raise UsageError("--loop 0 repeats a script, and watch runs it once; use check")
     target = load_target(None, step=step, arguments=options.script_arguments)
-    outputs = _Outputs(
-        options.report and choose_file("--report", options.report, "", ".json"),
-        options.html and choose_file("--html", options.html, "", ".html", ".htm"),
-        trace_path(options),
-        mask_for(target),
-        options.undoing,
-    )
+    outputs = _open_outputs(options, target)
     if reason := why_absent(options.device):
         raise Unavailable(reason)
     with Measurer(read_torch(options)) as measurer:
@@ -99,6 +99,25 @@ def run(options: argparse.Namespace) -> int:
     if status < 0 and not options.undoing.refusals:  # nothing is said after `end_like`
         tell_what_was_undone(options.undoing, with_the_answer=False)
     return TorchleakError.exit_code if options.undoing.refusals else end_like(status)
+
+
+def _watch_process(options: argparse.Namespace) -> int:
+    process, target = find_process(options)
+    outputs = _open_outputs(options, target)
+    state = follow(process, target, options, outputs.show)
+    outputs.write(state)
+    show(record_lines(state.record))
+    return exit_code(state.record.verdict)
+
+
+def _open_outputs(options: argparse.Namespace, target: Target) -> "_Outputs":
+    return _Outputs(
+        options.report and choose_file("--report", options.report, "", ".json"),
+        options.html and choose_file("--html", options.html, "", ".html", ".htm"),
+        trace_path(options),
+        mask_for(target),
+        options.undoing,
+    )
 
 
 class _Outputs:
@@ -125,11 +144,11 @@ class _Outputs:
         is_due = news or verdicts != self._verdicts or now - self._written_at >= pause
         if is_due or state.status is not None:
             self._verdicts, self._written_at = verdicts, now
-            self._write(state)  # first, so that whoever acts on a warning finds it there
+            self.write(state)  # first, so that whoever acts on a warning finds it there
         for text in news:
             notify(f"torchleak: {text}")
 
-    def _write(self, state: JobState) -> None:
+    def write(self, state: JobState) -> None:
         name = self._mask.identifier(state.record.scenario)
         named = msgspec.structs.replace(state.record, scenario=name)
         record = anonymous(named, self._mask)

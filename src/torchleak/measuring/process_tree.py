@@ -43,10 +43,13 @@ def default_memory_cap() -> int:
     return machine_memory() // 2
 
 
-def host_room(root: Path = Path("/"), swap: int = 0) -> Room:
-    """The least that the machine with this much `swap`, our cgroup or any above it has left."""
+def host_room(root: Path = Path("/"), swap: int = 0, pid: int | None = None) -> Room:
+    """The least that the machine with this much `swap`, a cgroup or any above it has left.
+
+    The cgroup is that of `pid`, or ours.
+    """
     rooms = [Room(psutil.virtual_memory().available + swap)]
-    for folder, limit in limited_cgroups(root):
+    for folder, limit in limited_cgroups(root, pid):
         for usage, prefix in _CGROUP_VERSIONS.items():
             with contextlib.suppress(OSError, ValueError):
                 used = int((folder / usage).read_text())
@@ -67,10 +70,10 @@ def cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
     return (limit for _, limit in limited_cgroups(root))
 
 
-def limited_cgroups(root: Path) -> Iterator[tuple[Path, int]]:
-    """Of our cgroup and of all above it: Slurm and systemd set the limit on an ancestor."""
+def limited_cgroups(root: Path, pid: int | None = None) -> Iterator[tuple[Path, int]]:
+    """Of its cgroup and of all above it: Slurm and systemd set the limit on an ancestor."""
     with contextlib.suppress(OSError):
-        for line in os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines():
+        for line in os.fsdecode((root / f"proc/{pid or 'self'}/cgroup").read_bytes()).splitlines():
             _, controllers, group = line.split(":", 2)
             if not controllers or "memory" in controllers.split(","):
                 mount = root / "sys/fs/cgroup" / controllers

@@ -15,6 +15,7 @@ from torchleak.support.errors import Unavailable, UsageError
 from torchleak.support.units import GIB, MIB, TIB, format_bytes
 
 DEFAULT_CAPACITY = 16 * GIB
+CAPACITY_VARIABLE = "TORCHLEAK_NULLCUDA_CAPACITY"
 # From the allocator's smallest segment to as many of them as the runtime can keep track of.
 _SMALLEST_CAPACITY, _LARGEST_CAPACITY = 2 * MIB, 2 * TIB
 GENERATIONS = {"turing": 75, "ampere": 80, "ada": 89, "hopper": 90, "blackwell": 100}
@@ -70,7 +71,7 @@ def launch_environment(
         # Preloading wins over torch's RPATH. Bare names, because LD_PRELOAD splits at spaces.
         "LD_PRELOAD": before_existing("LD_PRELOAD", RUNTIME_SONAME, *aliases),
         "LD_LIBRARY_PATH": before_existing("LD_LIBRARY_PATH", str(folder)),
-        "TORCHLEAK_NULLCUDA_CAPACITY": str(capacity),
+        CAPACITY_VARIABLE: str(capacity),
         **device_variables(gpus or 1),
         GPUS_VARIABLE: str(gpus or ""),
         # Otherwise PyTorch would save empty kernels where a run on a real GPU finds them.

@@ -1,4 +1,4 @@
-"""This process's memory on NVIDIA's GPUs, as `nvidia-smi` shows it. Others may share a GPU."""
+"""A process's memory on NVIDIA's GPUs, as `nvidia-smi` shows it. Others may share a GPU."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ class Nvml:
             self._list = nvml.nvmlDeviceGetComputeRunningProcesses_v2
         except (OSError, AttributeError):
             return
+        self._nvml = nvml
         if nvml.nvmlInit_v2() == 0:
             for gpu in _handles(nvml.nvmlDeviceGetCount_v2, nvml.nvmlDeviceGetHandleByIndex_v2):
                 self._gpus += _instances(nvml, gpu) or [gpu]
@@ -39,9 +40,19 @@ class Nvml:
 
         `at_least` is what the process is known to hold.
         """
-        used: dict[int, int] = {}
+        listed, has_seen_all = self.processes()
+        used = {pid: sum(by_gpu.values()) for pid, by_gpu in listed.items()}
+        if self._pid is None:
+            # In a container the driver gives the host's ids, so only a lone process is known.
+            is_alone = has_seen_all and len(used) == 1 and sum(used.values()) >= at_least
+            self._pid = next(iter(used)) if is_alone else os.getpid()
+        return used.get(self._pid)
+
+    def processes(self) -> tuple[dict[int, dict[int, int]], bool]:
+        """The bytes of each process on each GPU, and whether the driver told of them all."""
+        used: dict[int, dict[int, int]] = {}
         has_seen_all = True
-        for gpu in self._gpus:
+        for index, gpu in enumerate(self._gpus):
             count = ctypes.c_uint(_MOST_PROCESSES)
             is_listed = self._list(gpu, ctypes.byref(count), self._table) == 0
             has_seen_all &= is_listed
@@ -49,12 +60,14 @@ class Nvml:
                 if process.used == _NOT_AVAILABLE:
                     has_seen_all = False
                 else:
-                    used[process.pid] = used.get(process.pid, 0) + process.used
-        if self._pid is None:
-            # In a container the driver gives the host's ids, so only a lone process is known.
-            is_alone = has_seen_all and len(used) == 1 and sum(used.values()) >= at_least
-            self._pid = next(iter(used)) if is_alone else os.getpid()
-        return used.get(self._pid)
+                    by_gpu = used.setdefault(process.pid, {})
+                    by_gpu[index] = by_gpu.get(index, 0) + process.used
+        return used, has_seen_all
+
+    def free_bytes(self, index: int) -> int | None:
+        memory = (ctypes.c_ulonglong * 3)()  # nvmlMemory_t: total, free and used
+        is_told = self._nvml.nvmlDeviceGetMemoryInfo(self._gpus[index], memory) == 0
+        return int(memory[1]) if is_told else None
 
 
 def _instances(nvml: Any, gpu: ctypes.c_void_p) -> list[ctypes.c_void_p]:

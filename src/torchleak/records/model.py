@@ -81,7 +81,8 @@ class Record(Entry, kw_only=True, frozen=True, tag="verdict"):
     peak_device_bytes: Difference | None = None
     growth: dict[str, Rate] = {}
     """Per step, for every counter that still grew at the end."""
-    curve: list[tuple[Amount, Difference]] = []
+    curve: list[tuple[Amount | Rate, Difference]] = []
+    """By step, or by the second for a process that was followed from outside."""
     """At most 32 points of (step, growth of `counter` since the first step)."""
     notes: list[str] = []
     details: dict[str, Any] = {}

@@ -7,7 +7,7 @@ import msgspec
 
 from torchleak.records.model import Record
 from torchleak.report.lines import Lines, line
-from torchleak.support.units import format_bytes
+from torchleak.support.units import format_bytes, format_duration
 from torchleak.trace.counters import BYTE_COUNTERS, COUNTERS
 
 VERDICT_STYLES = {
@@ -45,14 +45,18 @@ def heading(record: Record) -> str:
     return run_name(record.scenario, record.variant, record.device, record.torch)
 
 
+def step_unit(record: Record) -> str:
+    return "second" if record.details.get("step_source") == "time" else "step"
+
+
 def figure(record: Record) -> str:
     """The one number that goes with the verdict; empty if there is none."""
     if record.verdict == "fragmentation" and not record.bytes_per_step:
         return f"{format_bytes(record.stranded_bytes or 0)} stranded"
     if record.bytes_per_step:
-        return f"{format_bytes(record.bytes_per_step)}/step"
+        return f"{format_bytes(record.bytes_per_step)}/{step_unit(record)}"
     if record.verdict == "leak" and record.counter:
-        return f"{record.growth.get(record.counter, 0):.3g} {record.counter}/step"
+        return f"{record.growth.get(record.counter, 0):.3g} {record.counter}/{step_unit(record)}"
     return f"at {format_bytes(record.plateau_bytes)}" if record.plateau_bytes else ""
 
 
@@ -89,6 +93,9 @@ def _outlook(record: Record) -> str:
         what = details.get("fills", _memory(record))
         what = what if "bytes_per_hour" in details else "table of descriptors"
         parts.append(f"the {what} is full after about {details['steps_until_full']:,} steps")
+    if details.get("seconds_left") is not None:
+        left = format_duration(details["seconds_left"])
+        parts.append(f"the {details['fills']} is full in about {left}")
     return "; ".join(parts)
 
 
@@ -97,6 +104,7 @@ def _has_role(process: Mapping[str, Any]) -> bool:
 
 
 def record_lines(record: Record) -> Lines:
+    unit = step_unit(record)
     yield line(heading(record) + (f", Python {record.python}" if record.python else ""))
     headline = f"{record.verdict} {figure(record)}".strip() + _where(record)
     yield line(headline, VERDICT_STYLES[record.verdict])
@@ -111,11 +119,11 @@ def record_lines(record: Record) -> Lines:
     if record.detection_limit_bytes is not None:
         counter = f"counter {record.counter}; " if record.counter else ""
         limit = format_bytes(record.detection_limit_bytes)
-        yield line(f"  {counter}{record.steps:,} steps; detection limit {limit} a step", "dim")
+        yield line(f"  {counter}{record.steps:,} {unit}s; detection limit {limit} a {unit}", "dim")
     processes = record.details.get("processes", ())
     for process in processes if len(processes) > 1 or any(map(_has_role, processes)) else ():
-        rate = f" {format_bytes(n)}/step" if (n := process["bytes_per_step"]) else ""
-        said = f"{process['verdict']}{rate}, in {process['steps']:,} steps"
+        rate = f" {format_bytes(n)}/{unit}" if (n := process["bytes_per_step"]) else ""
+        said = f"{process['verdict']}{rate}, in {process['steps']:,} {unit}s"
         if process.get("device", record.device) != record.device:
             said += f", on {process['device']}"
         yield line(f"  {process_name(process)}: {said}", VERDICT_STYLES[process["verdict"]])

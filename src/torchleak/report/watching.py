@@ -6,7 +6,7 @@ from torchleak.answer.fields import deadline_of, describe_process
 from torchleak.answer.notes import notes_on
 from torchleak.answer.reasons import NAME_A_STEP, reason
 from torchleak.report.finding import process_name
-from torchleak.support.units import format_bytes
+from torchleak.support.units import format_bytes, format_duration
 from torchleak.verdict.model import Verdict
 from torchleak.verdict.outlook import Deadline
 from torchleak.verdict.thresholds import MIN_STEPS
@@ -15,13 +15,6 @@ from torchleak.watch.job import JobState
 _SECONDS_WITHOUT_A_STEP = 600
 # A warning is repeated when the time left has shrunk to this share of what the last one gave.
 _REMINDER_SHARE, _SHORTEST_REMINDER = 1 / 4, 10
-
-
-def format_duration(seconds: float) -> str:
-    for unit, name in ((86_400, "days"), (3600, "hours"), (60, "minutes")):
-        if seconds >= 2 * unit:
-            return f"{seconds / unit:,.{1 if seconds < 10 * unit else 0}f} {name}"
-    return f"{seconds:.0f} seconds" if seconds >= 2 else f"{seconds:.1f} seconds"
 
 
 def time_left(deadline: Deadline) -> str:

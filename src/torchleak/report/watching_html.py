@@ -1,14 +1,17 @@
 """A watched job as one offline page."""
 
+from dataclasses import replace
+
 from torchleak.answer.fields import deadline_of
 from torchleak.records.model import Record
 from torchleak.report.chart import FORMATS, Chart, growth_chart, unit_of
-from torchleak.report.finding import figure, heading, process_name
+from torchleak.report.finding import figure, heading, process_name, step_unit
 from torchleak.report.pages import render_template
-from torchleak.report.watching import format_duration, time_left
+from torchleak.report.watching import time_left
 from torchleak.support.masking import Mask
-from torchleak.support.units import MIB
+from torchleak.support.units import MIB, format_duration
 from torchleak.trace.counters import COUNTERS
+from torchleak.trace.steps import TICKS_PER_SECOND
 from torchleak.verdict.model import Verdict
 from torchleak.verdict.watching import stretch
 from torchleak.watch.job import JobState
@@ -18,6 +21,7 @@ _TITLES = {
     "resident": "resident: what the host has given",
     "children": "children: workers and subprocesses",
     "device_allocated": "device_allocated: live tensors",
+    "device_used": "device_used: what the driver has given",
 }
 # An axis spans no less, or noise would look like growth.
 _LEAST_BYTES, _LEAST_SHARE, _LEAST_COUNT = MIB // 4, 0.02, 8
@@ -32,6 +36,7 @@ def render_page(record: Record, state: JobState) -> str:
         heading=heading(record),
         figure=figure(record),
         is_running=state.status is None,
+        goes_on=record.details["running"],
         processes=[
             (fields, deadline_of(state.trace, state.verdict, own), _charts(own, state.started))
             for fields, own in zip(
@@ -40,6 +45,7 @@ def render_page(record: Record, state: JobState) -> str:
         ],
         process_name=process_name,
         time_left=time_left,
+        unit=step_unit(record),
     )
 
 
@@ -64,5 +70,12 @@ def _charts(verdict: Verdict, started: float) -> list[Chart]:
         chart = growth_chart(
             caption, counter, steps, growth, least if unit == "bytes" else _LEAST_COUNT
         )
+        if whole.step_kind.is_by_the_clock:
+            chart = _in_seconds(chart)
         charts.insert(0 if is_blamed else len(charts), chart)
     return charts
+
+
+def _in_seconds(chart: Chart) -> Chart:
+    points = [(ticks / TICKS_PER_SECOND, value) for ticks, value in chart.lines[0].points]
+    return replace(chart, lines=[replace(chart.lines[0], points=points)], x_label="seconds")

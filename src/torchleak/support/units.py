@@ -1,4 +1,4 @@
-"""Sizes as text. Whatever `format_bytes` prints, `parse_bytes` reads."""
+"""Sizes and durations as text. Whatever `format_bytes` prints, `parse_bytes` reads."""
 
 import re
 
@@ -16,6 +16,13 @@ def format_bytes(size: float) -> str:
         if abs(scaled) >= 10:
             return f"{scaled:.1f} {name}".replace(".0 ", " ")
     return f"{size:,.0f} B"
+
+
+def format_duration(seconds: float) -> str:
+    for unit, name in ((86_400, "days"), (3600, "hours"), (60, "minutes")):
+        if seconds >= 2 * unit:
+            return f"{seconds / unit:,.{1 if seconds < 10 * unit else 0}f} {name}"
+    return f"{seconds:.0f} seconds" if seconds >= 2 else f"{seconds:.1f} seconds"
 
 
 def parse_bytes(text: str) -> int:

@@ -53,6 +53,8 @@ COUNTERS = {
     "device_driver": CounterSpec(
         4 * KIB, 128 * KIB, uses_up=("device", "host"), includes="device_allocated"
     ),
+    # From outside: tensors, cached blocks and kernels together, as nvidia-smi shows them.
+    "device_used": CounterSpec(4 * KIB, 8 * MIB, uses_up=("device",)),
     # Pinned blocks are powers of two.
     "pinned": CounterSpec(4 * KIB, 8 * MIB, is_optional=True),
     "descriptors": _count("descriptors"),

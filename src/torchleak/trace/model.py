@@ -161,12 +161,12 @@ class Exhaustion:
 
 @dataclass(frozen=True)
 class Ending:
-    how: Literal["running", "well", "stalled", "busy", "cut_short", "failed", "unsupported"] = (
-        "running"
-    )
+    how: Literal[
+        "running", "well", "left", "stalled", "busy", "cut_short", "failed", "unsupported"
+    ] = "running"
     """`stalled`: it had no more steps to take. `busy`: it went on working, and took none.
 
-    `cut_short`: ended through no bug of its.
+    `cut_short`: ended through no bug of its. `left`: it goes on, and is watched no longer.
     """
     reason: str = ""
     exhaustion: Exhaustion | None = None

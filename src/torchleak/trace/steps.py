@@ -5,10 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Iterator, Literal, get_args
 
-Source = Literal["scenario", "run", "function", "optimizer", "backward", "model", "batch", "loop"]
+Source = Literal[
+    "scenario", "run", "function", "optimizer", "backward", "model", "batch", "loop", "time"
+]
 SOURCES: tuple[Source, ...] = get_args(Source)
 """What can end a step, the most informative first."""
 TRAINING = ("optimizer", "backward")
+TICKS_PER_SECOND = 100
+"""A process that is followed from outside has ticks of the clock for steps: the source `time`."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,10 @@ class StepKind:
     def is_repeated(self) -> bool:
         """torchleak itself calls the step again and again, so there are no epochs or phases."""
         return self.source in ("scenario", "run")
+
+    @property
+    def is_by_the_clock(self) -> bool:
+        return self.source == "time"
 
 
 @dataclass(frozen=True)

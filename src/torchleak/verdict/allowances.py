@@ -9,6 +9,7 @@ from typing import Iterator, Sequence
 
 from torchleak.trace.counters import COUNTERS, CounterSpec, counters_in
 from torchleak.trace.model import Census, ProcessTrace, Series, Trace, Weighed
+from torchleak.trace.steps import TICKS_PER_SECOND
 from torchleak.verdict import thresholds as limit
 from torchleak.verdict.model import Allowance
 from torchleak.verdict.trend import late_rate
@@ -39,6 +40,10 @@ def find_unexplained(trace: Trace, process: ProcessTrace, series: Series) -> Une
     rest = Unexplained(dict(series.samples), counters_in(series.samples))
     if not series.step_kind.is_repeated:
         rest.scales.pop("python_objects", None)  # a count cannot tell a leak from a program's log
+    if series.step_kind.is_by_the_clock:
+        for name, spec in rest.scales.items():
+            slowest = limit.SLOWEST_BYTES if spec.is_bytes else limit.SLOWEST_COUNT
+            rest.scales[name] = replace(spec, floor=slowest / TICKS_PER_SECOND)
     if trace.policy.observer == "watch":
         _subtract_ordinary(rest, series)
     _subtract_weighed(rest, trace, process, series)

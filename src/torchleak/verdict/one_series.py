@@ -7,6 +7,7 @@ from typing import Iterable, Iterator
 
 from torchleak.trace.counters import BYTE_COUNTERS, COUNTERS, live_bytes
 from torchleak.trace.model import ProcessTrace, Series, Trace
+from torchleak.trace.steps import TICKS_PER_SECOND
 from torchleak.verdict import detectors
 from torchleak.verdict import thresholds as limit
 from torchleak.verdict.allowances import Unexplained, find_unexplained
@@ -46,7 +47,8 @@ def judge_series(trace: Trace, process: ProcessTrace, series: Series) -> Verdict
     ]
     doubts = list(_find_doubts(series, rest, kept))
     if trace.policy.tolerate and not exhaustion:
-        faults, doubts = _beyond_tolerance(trace.policy.tolerate, faults, doubts, rest, kept)
+        most = trace.policy.tolerate / (TICKS_PER_SECOND if series.step_kind.is_by_the_clock else 1)
+        faults, doubts = _beyond_tolerance(most, faults, doubts, rest, kept)
     if process.stop != "ended" and is_too_early_to_project(series.samples):
         copying = late_rate(series.samples["step"], series.samples["copied"])
         doubts.append(Doubt("rising", "children", copying))

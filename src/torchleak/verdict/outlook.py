@@ -57,7 +57,8 @@ def _what_fills(
         if taken and keeps_rising(steps, taken, limit.RESIDENT):  # a container's is often small
             free = samples["shared_room"][0 if trace.policy.observer != "watch" else -1]
             yield Room(free, "shared memory"), late_rate(steps, taken)
-    rate = max(verdict.growth.get(name, 0) for name in ("device_allocated", "device_driver"))
+    on_device = ("device_allocated", "device_driver", "device_used")
+    rate = max(verdict.growth.get(name, 0) for name in on_device)
     if "device_room" in samples:
         free = samples["device_room"][-1] - _headroom(samples, "device_peak", "device_allocated")
         # What is kept may also strand the rest of each segment that it lands in.

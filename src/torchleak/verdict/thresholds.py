@@ -144,3 +144,18 @@ URGENT_BUDGETS, URGENT_STRETCHES = 2, 10
 LASTING_SHARE, LASTING_PARTS, SHARE_IN_EACH_PART, LONG_STRETCH = 0.75, 6, 0.3, 3
 """Growth has lasted if it kept most of its rate, and some of it in each part of the time. A stretch
 of several budgets may pause, as between the stairs of epochs."""
+
+# --- From outside, by the clock ---
+SHORTEST_LIFE = 1.5
+"""In seconds. A process that ends sooner has shown little but its start."""
+SECONDS_TO_IMPORT_TORCH = 10
+"""A command with Python in it is left to its probes for this long."""
+SLOWEST_BYTES, SLOWEST_COUNT = 4 * KIB, 1 / 600
+"""The least growth in a second: a third of a GiB a day, or a process in ten minutes."""
+URGENT_STRETCHES_BY_THE_CLOCK = 1
+"""No first step marks the end of set-up, so a climb is urgent only once it took half the room."""
+SHORTEST_LAST_STRETCH = 0.25
+"""In seconds. A native loop can fill a device in a moment, after a start that took far longer."""
+EXIT_SHARE, SHORTEST_EXIT, LONGEST_EXIT = 0.2, 0.5, 5.0
+"""Freeing its memory, or reporting that it ran out, takes a process at most this share of its
+life, within so many seconds."""

@@ -66,7 +66,7 @@ def stretch(series: Series, since: float, until: float) -> Series:
 def _leaks(trace: Trace, stage: Stage, whole: Verdict, until: float) -> Iterator[Verdict]:
     """In the whole run, then in ever shorter last stretches."""
     if whole.growth:
-        yield _naming_live_bytes(whole)
+        yield _with_the_culprit_first(trace, whole)
     midway = (min(series.times[0] for series in stage.series) + until) / 2
     # A phase, such as validation, is the step once it has outlasted the rest.
     recent = (s for s in stage.series if s.times[-1] >= midway and s.steps >= limit.MIN_STEPS)
@@ -74,6 +74,8 @@ def _leaks(trace: Trace, stage: Stage, whole: Verdict, until: float) -> Iterator
         return
     until = min(until, series.times[-1])
     lengths = [trace.policy.limits.budget * limit.SHORTEST_STRETCH]
+    if series.step_kind.is_by_the_clock and trace.ending.how not in ("running", "left"):
+        lengths = [min(lengths[0], limit.SHORTEST_LAST_STRETCH)]
     while lengths[-1] < until - series.times[0]:
         lengths.append(2 * lengths[-1])
     for length in reversed(lengths):
@@ -82,13 +84,18 @@ def _leaks(trace: Trace, stage: Stage, whole: Verdict, until: float) -> Iterator
         if all(min(rest.samples[name]) == max(rest.samples[name]) for name in rest.scales):
             continue  # as in most jobs, and judging is dear
         if (found := judge_series(trace, stage.process, part)).growth:
-            yield replace(_naming_live_bytes(found), steps=series.steps)
+            yield replace(_with_the_culprit_first(trace, found), steps=series.steps)
 
 
-def _naming_live_bytes(verdict: Verdict) -> Verdict:
-    """Kept blocks pin more pages than they fill. `check` names the blocks, and so does this."""
+def _with_the_culprit_first(trace: Trace, verdict: Verdict) -> Verdict:
+    """Kept blocks pin more pages than they fill. `check` names the blocks, and so does this.
+
+    From outside, a device that will be full first is named before the host.
+    """
     growth = verdict.growth
-    if growth.get("heap", 0) * limit.HOLES_OVER_LIVE <= growth.get("resident", 0):
+    deadline = find_deadline(trace, verdict) if "device_used" in growth else None
+    is_live = growth.get("heap", 0) * limit.HOLES_OVER_LIVE > growth.get("resident", 0)
+    if not is_live and not (deadline and deadline.room.place == "device"):
         return verdict
     return replace(
         verdict, faults=(*sorted(verdict.faults, key=lambda f: f.counter == "resident"),)
@@ -108,7 +115,9 @@ def _is_sure(trace: Trace, stage: Stage, verdict: Verdict) -> bool:
             return False  # it may be loading data or gathering results, and they fit
         may_end_well = True
     seen = series.times[-1] - series.times[0]
-    if left < min(limit.URGENT_BUDGETS * budget, limit.URGENT_STRETCHES * seen):
+    by_the_clock = series.step_kind.is_by_the_clock
+    stretches = limit.URGENT_STRETCHES_BY_THE_CLOCK if by_the_clock else limit.URGENT_STRETCHES
+    if left < min(limit.URGENT_BUDGETS * budget, stretches * seen):
         return True
     seconds = budget * (limit.BUDGETS_IN_FIRST_PASS if may_end_well else 1)
     return _has_lasted(series, fault.counter, fault.rate, seconds)

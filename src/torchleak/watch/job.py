@@ -94,13 +94,7 @@ class WatchedJob:
             del known[next(pid for pid, process in known.items() if not process.series)]
 
     def _ending(self, status: int) -> Ending:
-        was_killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL)  # the second from a shell
-        if was_killed:
-            how = "the command was killed by SIGKILL, as happens when memory runs out"
-        elif status < 0:
-            how = f"the command was ended by signal {-status} ({signal.strsignal(-status)})"
-        else:
-            how = f"the command exited with code {status}" if status else "the command ended"
+        how, was_killed = how_it_ended(status), is_kill(status)
         if status and self._raised and self._raised.exhaustion:
             return self._raised.ending
         if not self._recorder.known:
@@ -121,3 +115,15 @@ class WatchedJob:
             if status
             else Ending("well")
         )
+
+
+def is_kill(status: int) -> bool:
+    return status in (-signal.SIGKILL, 128 + signal.SIGKILL)  # the second from a shell
+
+
+def how_it_ended(status: int) -> str:
+    if is_kill(status):
+        return "the command was killed by SIGKILL, as happens when memory runs out"
+    if status < 0:
+        return f"the command was ended by signal {-status} ({signal.strsignal(-status)})"
+    return f"the command exited with code {status}" if status else "the command ended"

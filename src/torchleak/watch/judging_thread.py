@@ -24,6 +24,11 @@ _ROUNDS_OF_A_LOOK = 3  # a connection is accepted, read, and found closed
 _SECONDS_TO_FINISH = 60.0
 
 
+def pause_after(cpu_seconds: float) -> float:
+    """Between a verdict that took so long, and the next."""
+    return max(_SECONDS_BETWEEN_VERDICTS, cpu_seconds / _SHARE_OF_A_CORE)
+
+
 class JudgingThread(threading.Thread):
     def __init__(self, job: WatchedJob, folder: Path, show: Callable[[JobState], None]) -> None:
         super().__init__(daemon=True)
@@ -80,7 +85,7 @@ class JudgingThread(threading.Thread):
         now, started = time.monotonic(), time.thread_time()
         self._due = now + _SECONDS_BETWEEN_VERDICTS
         state = self._job.appraise(host_room())
-        self._due = max(self._due, now + (time.thread_time() - started) / _SHARE_OF_A_CORE)
+        self._due = now + pause_after(time.thread_time() - started)
         self._set_apart({process["pid"] for process in state.record.details["processes"]})
         self._show(state)
 

@@ -48,6 +48,10 @@ class Relay:
             os.dup2(nothing.fileno(), 0)
             os.dup2(nothing.fileno(), 1)
 
+    @property
+    def pid(self) -> int:
+        return self._job.pid
+
     def wait(self) -> int:
         """The exit code, or minus the signal."""
         while self._job.poll() is None:

@@ -15,8 +15,9 @@ from torchleak.protocol.jobs import FOLDER_VARIABLE, JOB_FILE, MISSED_TRITON_FIL
 from torchleak.protocol.wire import encode
 from torchleak.support.paths import PACKAGE_DIR
 from torchleak.support.progress import log
-from torchleak.watch.job import JobState, WatchedJob
+from torchleak.watch.job import JobState
 from torchleak.watch.judging_thread import JudgingThread
+from torchleak.watch.outside.jobs import CommandJob
 from torchleak.watch.relay import Relay, ready_for_another
 from torchleak.watch.trial import guarding
 
@@ -59,7 +60,7 @@ def _watch_once(
                     offers_triton=measurer.offers_triton(request),
                 )
                 (folder / JOB_FILE).write_bytes(encode(job))
-                judging = JudgingThread(WatchedJob(request), folder, show)
+                judging = JudgingThread(watched := CommandJob(request), folder, show)
             except OSError as error:
                 if is_trial:
                     raise
@@ -72,6 +73,7 @@ def _watch_once(
             variables |= guard.variables if guard else {}
             enter = trial.enter_context(guarding(guard, folder, undoing)) if guard else None
             relay = Relay(request.target.arguments, variables, enter)
+            watched.follow(relay.pid)
             judging.start()
             status: int | None = relay.wait()
         if (folder / MISSED_TRITON_FILE).exists():

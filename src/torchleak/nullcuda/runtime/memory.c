@@ -117,7 +117,14 @@ static bool take_capacity(int device, size_t size)
         if (size > capacity || used > capacity - size)
             return false;
     } while (!atomic_compare_exchange_weak(&used_bytes[device], &used, used + size));
+    nullcuda_publish(device, size);
     return true;
+}
+
+static void give_back_capacity(int device, size_t size)
+{
+    used_bytes[device] -= size;
+    nullcuda_publish(device, -size);
 }
 
 static size_t whole_pages(size_t size) { return (size + PAGE - 1) / PAGE * PAGE; }
@@ -158,7 +165,7 @@ int cudaMalloc(void **pointer, size_t size)
         return OUT_OF_MEMORY;
     *pointer = map_addresses(size, DEVICE);
     if (!*pointer)
-        used_bytes[nullcuda_current_device()] -= size;
+        give_back_capacity(nullcuda_current_device(), size);
     return *pointer ? SUCCESS : OUT_OF_MEMORY;
 }
 
@@ -175,7 +182,7 @@ int cudaFree(void *pointer)
     if (unmap_addresses(pointer, MANAGED).size)
         return SUCCESS;
     struct region region = unmap_addresses(pointer, DEVICE);
-    used_bytes[region.device] -= region.size;
+    give_back_capacity(region.device, region.size);
     return region.size || !pointer ? SUCCESS : INVALID_VALUE;
 }
 
@@ -222,7 +229,7 @@ int cuMemCreate(uint64_t *allocation, size_t size, const struct allocation_prope
 
 int cuMemRelease(uint64_t allocation)
 {
-    used_bytes[(allocation >> 32) % MAX_DEVICES] -= (allocation & UINT32_MAX) * GRANULE;
+    give_back_capacity((allocation >> 32) % MAX_DEVICES, (allocation & UINT32_MAX) * GRANULE);
     return SUCCESS;
 }
 
