@@ -154,6 +154,8 @@ SLOWEST_BYTES, SLOWEST_COUNT = 4 * KIB, 1 / 600
 """The least growth in a second: a third of a GiB a day, or a process in ten minutes."""
 URGENT_STRETCHES_BY_THE_CLOCK = 1
 """No first step marks the end of set-up, so a climb is urgent only once it took half the room."""
+LOADING_SHARE = 0.1
+"""While libraries start, their mapped pages come in by more than this share of the growth."""
 SHORTEST_LAST_STRETCH = 0.25
 """In seconds. A native loop can fill a device in a moment, after a start that took far longer."""
 EXIT_SHARE, SHORTEST_EXIT, LONGEST_EXIT = 0.2, 0.5, 5.0

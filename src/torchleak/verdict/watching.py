@@ -15,6 +15,7 @@ from torchleak.verdict.model import Doubt, Verdict
 from torchleak.verdict.one_series import judge_series
 from torchleak.verdict.outlook import find_deadline
 from torchleak.verdict.stages import Stage
+from torchleak.verdict.trend import late_gain
 
 _MOST_READINGS = 192
 
@@ -26,17 +27,27 @@ def with_lasting_growth(trace: Trace, stage: Stage, whole: Verdict) -> Verdict:
     # Growth in stairs is not seen at every moment, so a warning outlasts a pause.
     is_warned = warned_at is not None and now - warned_at <= trace.policy.limits.budget
     is_in_trouble = is_warned or trace.ending.exhaustion or trace.ending.was_killed
+    is_loading = _is_loading(whole)
+    is_final = not is_running and ((whole.growth and not is_loading) or is_in_trouble)
     for found in _leaks(trace, stage, whole, now):
-        is_final = not is_running and (whole.growth or is_in_trouble)
         if is_final or _is_sure(trace, stage, found):
             return found
     if is_running and is_warned and warned_at:
         for found in _leaks(trace, stage, Verdict(), warned_at):
             return found
-    if is_running and (whole.faults or whole.doubts):
+    if (is_running or is_loading) and (whole.faults or whole.doubts):
         counter = whole.faults[0].counter if whole.faults else whole.doubts[0].counter
         return replace(whole, faults=(), doubts=(Doubt("too_early", counter),))
     return whole
+
+
+def _is_loading(verdict: Verdict) -> bool:
+    """From outside: a process that still reads its code or data in has not finished starting."""
+    samples = verdict.samples
+    if "from_files" not in samples or verdict.growth.keys() != {"resident"}:
+        return False
+    read_in = late_gain(samples["step"], samples["from_files"])
+    return read_in > limit.LOADING_SHARE * late_gain(samples["step"], samples["resident"])
 
 
 def merge_readings(series: Series, edges: Sequence[int]) -> Series:

@@ -26,7 +26,7 @@ class Script(WatchedJob):
         super().__init__(
             Request(command, limits=Limits(budget), tolerate=tolerate, is_watched=True)
         )
-        self.said = []
+        self.said, self.from_files = [], lambda time: 0
 
     def _ending(self, status):
         return Ending("well")
@@ -35,6 +35,7 @@ class Script(WatchedJob):
         track, announcer, time, due = Track(0), Announcer(), 0, 0
         while time < seconds:
             values = {"resident": 100 * MIB + round(resident(time))}
+            values["from_files"] = round(self.from_files(time))
             if device:
                 used = min(capacity, round(device(time)))
                 values |= {"device_used": used, "device_room": capacity - used}
@@ -125,6 +126,13 @@ def test_a_device_that_fills_is_foretold_sooner_than_the_budget():
 )
 def test_the_way_out_of_a_process_does_not_hide_its_leak(curves):
     assert Script().run(3.3, **curves, looks=1).at_its_end.verdict == "leak"
+
+
+@pytest.mark.parametrize(("seconds", "verdict"), [(3, "inconclusive"), (45, "leak")])
+def test_a_process_that_ends_while_it_loads_its_libraries_has_shown_no_leak(seconds, verdict):
+    script = Script()
+    script.from_files = lambda time: time * 30 * MIB
+    assert script.run(seconds, lambda time: time * 20 * MIB, looks=1).at_its_end.verdict == verdict
 
 
 def test_growth_that_was_let_go_well_before_the_end_is_no_leak():

@@ -131,7 +131,8 @@ class Sampler(threading.Thread):
                 self._gpus.forget(pid)
 
     def _values(self, pid: int, resident: int, use: GpuUse | None) -> dict[str, int]:
-        values = {"resident": resident}
+        (from_files,) = kernel_figures(f"/proc/{pid}/status", b"RssFile")
+        values = {"resident": resident, "from_files": from_files}
         if pid == self._root.pid:  # children that pile up need not grow
             values["processes"] = self._descendants
         if use:
