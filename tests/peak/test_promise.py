@@ -293,3 +293,19 @@ def test_every_rank_is_awaited_and_its_parts_are_named(real_release, capsys, wra
     assert found["categories"]["other"] < 20 * MIB
     names = {each["name"] for each in found["tensors"]}
     assert ("DDP's buckets" if "Data" in wrap else "gradients that FSDP reduces") in names
+
+
+def test_optimizers_that_step_inside_backward_make_one_step_of_the_pass(peak):
+    answer = peak(
+        """
+        start = torch.empty(1, device="cuda", requires_grad=True)
+        layers = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(20))).cuda()
+        for each in layers.parameters():
+            optimizer = torch.optim.SGD([each], lr=1)
+            each.register_post_accumulate_grad_hook(lambda _, own=optimizer: own.step())
+        for _ in range(4):
+            layers(start.expand(1 << 24).sin()[:4]).sum().backward()
+        """
+    )
+    assert (answer["step_source"], answer["steps"], answer["fits"]) == ("optimizer", 4, True)
+    assert answer["phase"] == "backward"

@@ -43,7 +43,9 @@ class PhaseHooks:
         self._names: dict[int, tuple[weakref.ref[Any], str]] = {}
         self._owners: dict[int, str] = {}
         self._thread = _ModuleDepth()
-        self._in_backward = self._in_optimizer = False
+        self._in_optimizer = False
+        self._backward: Context | None = None
+        """That of the pass under way, which goes on after an optimizer's step inside it."""
 
     def install(self) -> None:
         self.graphs.notice_saving_hooks()
@@ -99,7 +101,7 @@ class PhaseHooks:
         """Gives the context to go back to."""
         ledger, outer = self.ledger, self.ledger.context
         self.uses_autocast |= torch.is_autocast_enabled()
-        if self._in_backward:
+        if self._backward:
             self.recomputes = True
         elif not self._thread.depth and self._label_model(module):
             trains = module.training and torch.is_grad_enabled()
@@ -122,7 +124,7 @@ class PhaseHooks:
     def _module_ended(self, outer: Context, result: Any) -> None:
         ledger = self.ledger
         self._thread.depth -= 1
-        is_outermost = not self._thread.depth and not self._in_backward
+        is_outermost = not self._thread.depth and not self._backward
         outputs = list(tensors_in(result))
         ledger.forward_sites.note()  # compiled code shows no single operator
         ledger.label(outputs, "output" if is_outermost else None)
@@ -184,16 +186,17 @@ class PhaseHooks:
             if compiler.is_tracing():
                 return original(*args, **kwargs)
             self.graphs.walk(tensors_in([args[:1], kwargs.get("tensors"), kwargs.get("outputs")]))
-            if self._in_backward:  # a checkpoint's
+            if self._backward:  # a checkpoint's
                 return original(*args, **kwargs)
-            outer, self._in_backward = self.ledger.context, True
+            outer = self.ledger.context
             self._enter("backward")
+            self._backward = self.ledger.context
             self.backward_passes += 1
             self.ledger.mark("backward_start")
             try:
                 return original(*args, **kwargs)
             finally:
-                self._in_backward = False
+                self._backward = None
                 self.ledger.mark("backward_end")
                 self._label_gradients(list(self.graphs.leaves.values()))
                 after = Context("optimizer" if self._in_optimizer else "step")
@@ -224,4 +227,4 @@ class PhaseHooks:
     def _step_ended(self, optimizer: Any) -> None:
         self._in_optimizer = False
         self._label_optimizer(optimizer)
-        self.ledger.enter(Context("step"))
+        self.ledger.enter(self._backward or Context("step"))

@@ -88,7 +88,7 @@ class _Hooks:
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
         self._optimizers, self._models = _Rounds(), _Rounds()
-        self._in_backward = False
+        self._in_backward = self._optimized_in_backward = False
         self._optimized_at = self._called_at = self._loaded_at = 0
         self._has_optimizer = False
         compiler.hide(events.Mark.__call__, *(vars(_Hooks)[name] for name in _BEFORE_CALLS))
@@ -128,12 +128,16 @@ class _Hooks:
     def _backward_ended(self, has_returned: bool) -> None:
         steps = self._steps
         self._in_backward = steps.thread.is_in_call = False
+        has_optimized, self._optimized_in_backward = self._optimized_in_backward, False
         if has_returned:
             follows_optimizer = self._has_optimizer and self._optimized_at == steps.backward_passes
             steps.backward_passes += 1
             steps.work += 1
             if steps.only or not follows_optimizer:
                 steps.report("backward")
+            if has_optimized:
+                self._has_optimizer, self._optimized_at = True, steps.backward_passes
+                steps.report("optimizer")
 
     def _batch_ended(self, iterator: object, has_returned: bool) -> None:
         steps = self._steps
@@ -149,6 +153,9 @@ class _Hooks:
 
     def _optimizer_ended(self, optimizer: object) -> None:
         steps = self._steps
+        if self._in_backward:  # one for each parameter, and the step ends with the pass
+            self._optimized_in_backward = True
+            return
         # An optimizer that wraps another steps twice on one gradient.
         again = self._has_optimizer and self._optimized_at == steps.backward_passes > 0
         self._has_optimizer, self._optimized_at = True, steps.backward_passes
