@@ -1,4 +1,4 @@
-"""How much `watch` slows a 20 ms step, and how soon it finds a leak of 1 MiB in a 1 s step.
+"""How much `watch` slows a 20 ms step, how long it looks, and how soon it finds 1 MiB a second.
 
     python scripts/measure_watch.py --torch 2.8.0
 
@@ -7,6 +7,7 @@ figure is the median of the paired ratios. On a busy machine, go by CPU time.
 """
 
 import argparse
+import json
 import os
 import random
 import subprocess
@@ -18,8 +19,10 @@ from pathlib import Path
 import psutil
 
 from torchleak.environments.cache import use_environment
+from torchleak.probe.resident import kernel_figures
 from torchleak.releases.spec import parse_version
 from torchleak.support.estimate import estimate_median
+from torchleak.support.units import format_bytes
 
 PROGRAM = Path(__file__).parent / "workloads" / "watched.py"
 WATCH = (sys.executable, "-m", "torchleak", "watch", "--")
@@ -81,6 +84,25 @@ def time_to_warn(python: Path) -> None:
         run.stderr.read()
 
 
+def time_to_look(python: Path) -> None:
+    with subprocess.Popen(
+        [*WATCH, python, PROGRAM, "many objects"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as run:
+        assert run.stdout
+        job = psutil.Process(int(run.stdout.readline()))
+        ask = [sys.executable, "-m", "torchleak", "explain", "--json", "--pid", str(job.pid)]
+        before, started = job.memory_info().rss, time.monotonic()
+        with subprocess.Popen(ask, stdout=subprocess.PIPE) as asking:
+            answer = json.loads(asking.communicate()[0])
+        seconds = time.monotonic() - started
+        extra = kernel_figures(f"/proc/{job.pid}/status", b"VmHWM")[0] - before
+    largest = answer["holders"][0]
+    print(
+        f"`explain --pid` on three million objects: {seconds:.1f} s and {format_bytes(extra)}; "
+        f"it names {largest['chain'][0]}, with {format_bytes(largest['bytes'])}"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -94,6 +116,7 @@ def main() -> None:
         os.environ.update(interpreter.environment)
         for shape in SHAPES:
             slowdown(interpreter.executable, shape, options.rounds)
+        time_to_look(interpreter.executable)
         time_to_warn(interpreter.executable)
 
 

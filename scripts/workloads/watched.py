@@ -1,5 +1,6 @@
 """The programs that measure_watch.py runs, with and without `torchleak watch`."""
 
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -53,6 +54,13 @@ def take_turns(shape: str) -> None:
         print(time.process_time() - cpu, time.perf_counter() - wall, flush=True)
 
 
+def hold_many_objects() -> None:
+    records = [{"name": f"record {n}", "scores": [n + 0.5]} for n in range(750_000)]  # four each
+    print(os.getpid(), flush=True)
+    sys.stdin.read()
+    del records
+
+
 def leak_slowly() -> None:
     step, kept = make_step("few modules"), []
     print("begins", file=sys.stderr, flush=True)
@@ -64,7 +72,9 @@ def leak_slowly() -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    if sys.argv[1:]:
+    if sys.argv[1:] == ["many objects"]:
+        hold_many_objects()
+    elif sys.argv[1:]:
         take_turns(sys.argv[1])
     else:
         leak_slowly()

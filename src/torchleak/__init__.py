@@ -10,6 +10,13 @@ if TYPE_CHECKING:
 __all__ = ["LeakError", "Report", "assert_no_leak", "check"]
 
 
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext torchleak`"""
+    from torchleak.ipython import register
+
+    register(shell)
+
+
 def __getattr__(name: str) -> Any:
     # On demand: pytest imports this package on every run, and so does the measured interpreter.
     if name in __all__:

@@ -1,8 +1,12 @@
 """On a real release: a device that fills up, and a DataLoader's workers."""
 
+import json
+from pathlib import Path
+
 import pytest
 
 from torchleak import nullcuda
+from torchleak.cli.main import main
 from torchleak.support.units import MIB
 
 pytestmark = pytest.mark.real_torch
@@ -78,3 +82,51 @@ def test_modules_are_unhooked_in_training_and_hooked_again_after_it(watch, real_
     assert done.stdout.split() == ["False", "True"]
     assert watch.report["step_source"] == "model"
     assert watch.report["bytes_per_step"] == pytest.approx(MIB, rel=0.1)
+
+
+@pytest.mark.skipif(bool(nullcuda.why_unavailable(None)), reason="needs nullcuda")
+def test_a_refusal_is_looked_at_before_the_program_tidies_up(watch, real_release):
+    source = """
+        import torch
+        weight, losses = torch.ones(1 << 20, device="cuda", requires_grad=True), []
+        try:
+            while True:
+                losses.append(weight.exp().sum())
+        except torch.cuda.OutOfMemoryError:
+            losses.clear()
+            print(torch.cuda.memory_allocated() >> 20)
+            raise
+    """
+    options = "--torch", real_release, "--device", "nullcuda", "--capacity", "200MiB"
+    done = watch.run(source, *options, command=("python", "job.py"))
+    assert (done.stdout, "Warning" in done.stderr) == ("4\n", False)
+    assert "A request for 4,096 KiB failed at job.py:6." in done.stderr
+    largest = watch.report["holders"][0]
+    assert largest["chain"][0] == "losses" and largest["has_graph"]
+    assert largest["counter"] == "device_allocated" and largest["bytes"] > 160 * MIB
+
+
+@pytest.mark.long
+def test_one_ranks_look_makes_no_other_time_out(watch, real_release, capsys):
+    source = """
+        import datetime, os, time, torch
+        if os.environ["RANK"] == "0":
+            records = [{"name": str(n), "scores": [n + 0.5]} for n in range(500_000)]
+            print(os.getpid(), flush=True)
+        torch.distributed.init_process_group("gloo")
+        group = torch.distributed.new_group(timeout=datetime.timedelta(seconds=2))
+        model, is_over = torch.nn.Identity(), torch.zeros(1)
+        while not is_over:
+            model(is_over.fill_(os.path.exists("end")))
+            torch.distributed.all_reduce(is_over, group=group)
+            time.sleep(0.02)
+    """
+    launcher = "python -m torch.distributed.run --standalone --nproc-per-node=2 job.py"
+    process = watch.start(source, "--torch", real_release, command=launcher.split())
+    pid = process.stdout.readline().strip()
+    watch.wait_for(lambda report: report["step_source"] == "model")
+    assert main(["explain", "--pid", pid, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["holders"][0]["chain"][0] == "records"
+    Path("end").touch()
+    said = process.communicate()[1]
+    assert process.returncode == 0, said

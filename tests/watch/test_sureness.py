@@ -12,6 +12,7 @@ from torchleak.protocol.messages import Environment, Hello, Raised, Reading
 from torchleak.records.model import Record
 from torchleak.report.watching import Announcer
 from torchleak.report.watching_html import render_page
+from torchleak.support.masking import Mask
 from torchleak.support.units import GIB, KIB, MIB
 from torchleak.targets.command import read_command
 from torchleak.trace.model import Exhaustion, Limits, Room, Series
@@ -252,4 +253,4 @@ def test_any_readings_give_a_record_and_a_page(seed):
     script.job.hear(1, Raised("full", exhaustion=full if seed % 3 == 0 else None))
     state = script.job.appraise(ROOM, chance.choice([0, 1, -9]))
     record = msgspec.json.decode(msgspec.json.encode(state.record), type=Record)
-    assert f"<strong>{record.verdict}" in render_page(record, state)
+    assert f"<strong>{record.verdict}" in render_page(record, state, Mask())

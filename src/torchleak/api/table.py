@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from itertools import compress
 
 from torchleak.trace.model import Series
-from torchleak.trace.steps import SOURCES, StepKind
+from torchleak.trace.steps import StepKind
 
 
 class Table:
@@ -15,7 +15,8 @@ class Table:
     def __init__(self, rows: int) -> None:
         self._rows, self._count = rows, 0
         self._columns: dict[str, array[int]] = {}
-        self._sources, self._times = bytearray(rows), array("d", [0]) * rows
+        self._numbers: dict[StepKind, int] = {}
+        self._kinds, self._times = bytearray(rows), array("d", [0]) * rows
 
     @property
     def is_full(self) -> bool:
@@ -25,17 +26,15 @@ class Table:
         self._columns = self._columns or {name: array("q", [0]) * self._rows for name in reading}
         for name, column in self._columns.items():
             column[self._count] = reading[name]
-        self._sources[self._count] = SOURCES.index(step_kind.source)
+        self._kinds[self._count] = self._numbers.setdefault(step_kind, len(self._numbers))
         self._times[self._count] = time.monotonic()
         self._count += 1
 
     def series(self) -> list[Series]:
         """Copies, which must be gone by the next reading."""
-        sources, found = self._sources[: self._count], []
-        for source in dict.fromkeys(sources):
-            is_own = [each == source for each in sources]
+        kinds, found = self._kinds[: self._count], []
+        for step_kind, number in self._numbers.items():
+            is_own = [each == number for each in kinds]
             samples = {name: [*compress(column, is_own)] for name, column in self._columns.items()}
-            found.append(
-                Series(StepKind(SOURCES[source]), samples, [*compress(self._times, is_own)])
-            )
+            found.append(Series(step_kind, samples, [*compress(self._times, is_own)]))
         return found

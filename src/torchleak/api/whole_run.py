@@ -14,14 +14,15 @@ from torchleak.probe.program.steps import Steps
 from torchleak.probe.sampler import StepCounter
 from torchleak.protocol.findings import GrowingObject
 from torchleak.trace.model import Policy, Trace
+from torchleak.trace.steps import Source, StepKind
 from torchleak.verdict.judge import judge
 from torchleak.verdict.stopping import census_due
 
 # With fewer in a call, it is one step that has parts: a GAN's critic, or accumulated gradients.
-_LEAST_STEPS = {"optimizer": 10, "backward": 100}
+_LEAST_STEPS: dict[Source, int] = {"optimizer": 10, "backward": 100}
 # A shorter run is repeated, as often as it takes to see what each call leaves behind.
 _LONG_RUN, _CALLS_OF_A_SHORT_RUN = 50, 8
-_FIRST_SUSPICION = 32
+FIRST_SUSPICION = 32
 _ROWS = 16_384
 
 
@@ -31,7 +32,7 @@ class WholeRun(Recording):
     def __init__(self, work: Callable[[], object], policy: Policy, device: str | None) -> None:
         super().__init__(policy, device, _ROWS)
         self._work, self._steps = work, Steps(self._on_step)
-        self._counters: dict[str, StepCounter] = {}
+        self._counters: dict[StepKind, StepCounter] = {}
         self._search: Search | None = None
         self._next_suspicion: float = float("inf")
         self._next_look = 0
@@ -42,7 +43,7 @@ class WholeRun(Recording):
         self.callback(install_hooks(self._steps))
         self.callback(self._end_search)
         # The holders are sought in mid-run: a trainer that has finished does not run again.
-        self._next_suspicion = _FIRST_SUSPICION if find_holders else float("inf")
+        self._next_suspicion = FIRST_SUSPICION if find_holders else float("inf")
         deadline = time.monotonic() + self._policy.limits.budget
         self._call()
         if not (lead := self._lead()):
@@ -78,7 +79,7 @@ class WholeRun(Recording):
             gc.freeze()
 
     def _lead(self) -> StepCounter | None:
-        counters = (self._counters.get(source) for source in _LEAST_STEPS)
+        counters = (self._counters.get(StepKind(source)) for source in _LEAST_STEPS)
         return next((c for c in counters if c and c.step >= _LEAST_STEPS[c.step_kind.source]), None)
 
     def _is_open(self, calls_left: int) -> bool:
@@ -90,7 +91,7 @@ class WholeRun(Recording):
     def _on_step(self, counter: StepCounter) -> None:
         if os.getpid() != self.process.pid or not self.device.can_be_read():
             return
-        self._counters[counter.step_kind.source] = counter
+        self._counters[counter.step_kind] = counter
         if self._search:  # its censuses are on the heap, so nothing is read meanwhile
             if counter is self._lead() and not self._search.tick():
                 self._end_search()

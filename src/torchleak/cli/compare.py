@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import cast, get_args
 
 from torchleak.cli.console import notify, print_json, say, show
-from torchleak.cli.options import add_request_options, find_python, read_request
+from torchleak.cli.options import add_request_options, find_python, other_option_given, read_request
 from torchleak.cli.verdicts import mask_for, open_archive, print_answer, show_workload_output
 from torchleak.environments.external import interpreter_build
 from torchleak.history.comparison import compare, got_worse
@@ -47,12 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if options.target or options.script_arguments:
         return _compare_program(options)
-    parser = argparse.ArgumentParser()
-    add_arguments(parser)
-    for name, default in vars(parser.parse_args(["A", "B"])).items():
-        if name not in _FOR_THE_HISTORY and getattr(options, name) != default:
-            option = "with" if name == "requirements" else name.replace("_", "-")
-            raise UsageError(f"--{option} is for a program; name one after A and B")
+    if other := other_option_given(options, add_arguments, _FOR_THE_HISTORY):
+        raise UsageError(f"{other} is for a program; name one after A and B")
     if options.results and not options.results.is_dir():
         raise UsageError(f"--results {options.results} is not a folder")
     return _compare_history(options)

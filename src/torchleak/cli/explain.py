@@ -4,9 +4,16 @@ import argparse
 
 import msgspec
 
-from torchleak.cli.console import notify, show
+from torchleak.cli.console import mask_streams, notify, print_json, show
 from torchleak.cli.folders import add_file_option, choose_file
-from torchleak.cli.options import add_request_options, add_torch_options, read_request, read_torch
+from torchleak.cli.options import (
+    add_request_options,
+    add_torch_options,
+    other_option_given,
+    process_id,
+    read_request,
+    read_torch,
+)
 from torchleak.cli.verdicts import (
     mask_for,
     open_archive,
@@ -18,9 +25,11 @@ from torchleak.cli.verdicts import (
 from torchleak.explain.investigation import explain
 from torchleak.explain.point import NotReached, look_at, read_point
 from torchleak.measuring.measurer import Measurer
-from torchleak.report.explanation import explanation_json, explanation_lines, inventory_lines
+from torchleak.report.explanation import explanation_json, explanation_lines
 from torchleak.report.finding import record_lines
+from torchleak.report.inventory import inventory_lines
 from torchleak.support.errors import UsageError
+from torchleak.support.masking import Mask
 from torchleak.trace.outcomes import exit_code
 
 _PAGE = "torchleak-explain.html"
@@ -35,11 +44,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="in place of a verdict, show what is alive and who holds it just before that line "
         "first runs, or at the end",
     )
+    parser.add_argument(
+        "--pid",
+        type=process_id,
+        help="in place of a run, ask a job under `watch` what is alive now and what has grown",
+    )
     what = "also write one offline page with curves and a flame graph"
     add_file_option(parser, "--html", what, _PAGE)
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.pid is not None:
+        return _ask_running_job(options)
     if options.at is not None:
         return _run_at(options)
     page = options.html and choose_file("--html", options.html, _PAGE, ".html", ".htm")
@@ -79,6 +95,20 @@ def _run_at(options: argparse.Namespace) -> int:
     save_output(output, request.target)
     if options.json:
         print_answer(msgspec.to_builtins(inventory), request)
+    else:
+        show(inventory_lines(inventory))
+    return 0
+
+
+def _ask_running_job(options: argparse.Namespace) -> int:
+    from torchleak.explain.running import look_into
+
+    if other := other_option_given(options, add_arguments, ("pid", "json")):
+        raise UsageError(f"--pid asks a job that is running already; leave out {other}")
+    inventory, command = look_into(options.pid)
+    mask_streams(mask := Mask(command))
+    if options.json:
+        print_json(msgspec.to_builtins(inventory), mask)
     else:
         show(inventory_lines(inventory))
     return 0

@@ -6,7 +6,7 @@ import math
 import os
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from torchleak.cli.folders import add_results_option
@@ -25,7 +25,7 @@ from torchleak.targets.target import DEVICES, SIZES
 from torchleak.trace.model import Limits
 from torchleak.verdict.thresholds import MIN_STEPS
 
-_MOST_STEPS = 1_000_000
+_MOST_STEPS, _MOST_PROCESSES = 1_000_000, 1 << 22
 
 
 def add_request_options(parser: argparse.ArgumentParser) -> None:
@@ -144,6 +144,19 @@ def add_torch_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--python", metavar="PATH", help="an interpreter that already has torch")
 
 
+def other_option_given(
+    options: argparse.Namespace,
+    add_arguments: Callable[[argparse.ArgumentParser], None],
+    allowed: Collection[str],
+) -> str | None:
+    """One that is not at its default, as the user writes it."""
+    add_arguments(parser := argparse.ArgumentParser(add_help=False))
+    for action in parser._actions:
+        if action.dest not in allowed and getattr(options, action.dest) != action.default:
+            return str(next(iter(action.option_strings), action.metavar))
+    return "the command after --" if options.script_arguments else None
+
+
 def read_request(options: argparse.Namespace) -> Request:
     target = load_target(
         options.target,
@@ -226,6 +239,10 @@ def positive_seconds(text: str) -> float:
     if not 0 < seconds < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
     return seconds
+
+
+def process_id(text: str) -> int:
+    return _whole(1, _MOST_PROCESSES)(text)
 
 
 def _whole(least: int, most: int = _MOST_STEPS) -> Callable[[str], int]:

@@ -157,7 +157,7 @@ class _Outputs:
             fields = {"schema": JSON_SCHEMA, **as_json(record), **undone}
             self._keep(self._report, json.dumps(fields) + "\n")
         if self._page:
-            self._keep(self._page, render_page(record, state))
+            self._keep(self._page, render_page(record, state, self._mask.with_own_note()))
         if self._trace:
             saved = encode_trace(state.trace, self._undoing.undone, self._mask.with_own_note())
             self._keep(self._trace, saved.decode())

@@ -102,3 +102,9 @@ class Inventory(msgspec.Struct, kw_only=True):
     sites: list[LiveSite]
     notes: list[str]
     missing: list[str]
+
+
+class RunningInventory(Inventory, kw_only=True):
+    """What is alive now, in a process that goes on."""
+
+    seconds_since_last_look: float | None

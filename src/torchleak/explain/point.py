@@ -5,40 +5,21 @@ import os
 import re
 from pathlib import Path
 
-from torchleak.explain.model import Inventory, LiveSite
+from torchleak.explain.model import Inventory
 from torchleak.explain.rerun import Inspecting, inspecting
 from torchleak.explain.sites import live_sites
 from torchleak.measuring.devices import device_used, notes_on_device
 from torchleak.measuring.failures import uncaught, why_it_failed
+from torchleak.measuring.holders import is_sizeable, with_torchs_own, worth_listing
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.output import Output
 from torchleak.measuring.request import Request
-from torchleak.protocol.findings import Alive, LiveHolder
+from torchleak.protocol.findings import Alive
 from torchleak.protocol.inspections import Breakpoint, LookAt
 from torchleak.protocol.messages import Environment, Stopped
 from torchleak.support.errors import TorchleakError, UsageError
-from torchleak.support.units import KIB, MIB
 from torchleak.targets.source import read_source
 from torchleak.targets.target import Target
-
-_LEAST_ON_HOST = 64 * KIB
-_NOT_PYTHONS = {
-    "cublas": "cuBLAS workspaces",
-    "pinned_cache": "the pinned memory cache",
-    "allocator_cache": "the allocator's cache",
-    "native": "no Python owner",
-}
-_ADVICE = {
-    "cycle": "It waits only for the cycle collector: gc.collect() frees it.",
-    "cublas": "One is kept for each thread and stream that multiplies matrices, by design; "
-    "CUBLAS_WORKSPACE_CONFIG sets their size.",
-    "pinned_cache": "Page-locked host blocks are kept for reuse; torch._C._host_emptyCache() "
-    "gives them back.",
-    "allocator_cache": "It is reserved but free, and torch reuses it; empty_cache() gives back "
-    "the segments that nothing pins.",
-    "native": "C++ keeps it, as an extension, a CUDA graph or a compiled model may; the sites "
-    "show where it was allocated.",
-}
 
 
 class NotReached(TorchleakError):
@@ -93,8 +74,10 @@ def look_at(
         process={"rank": alive.process.rank, "name": alive.process.name, "pid": pid},
         device_allocated_bytes=alive.device.get("device_allocated"),
         device_reserved_bytes=alive.device.get("device_reserved"),
-        holders=_holders(alive),
-        sites=list(filter(_is_worth_listing, live_sites(alive.stacks, request.target))),
+        holders=worth_listing(with_torchs_own(alive.holders, alive.device)),
+        sites=[
+            s for s in live_sites(alive.stacks, request.target) if is_sizeable(s.counter, s.bytes)
+        ],
         notes=[*notes_on_device(job), *alive.notes],
         missing=alive.missing,
     )
@@ -123,18 +106,3 @@ def _why_not_reached(point: Breakpoint | None, job: Inspecting) -> str:
     if ended_well and not uncaught(job) and job.last(Environment):
         return f"{place} did not run after torch was imported; name another, or --at end"
     return f"{place} was not reached: {why_it_failed(job)}; name an earlier one, or --at end"
-
-
-def _holders(alive: Alive) -> list[LiveHolder]:
-    holders = list(alive.holders)
-    named = sum(each.bytes for each in holders if each.counter == "device_allocated")
-    if (rest := alive.device.get("device_allocated", 0) - named) >= MIB:
-        holders.append(LiveHolder("native", "device_allocated", rest))
-    for holder in holders:
-        holder.chain = (_NOT_PYTHONS[holder.kind],) if holder.kind in _NOT_PYTHONS else holder.chain
-        holder.advice = _ADVICE.get(holder.kind)
-    return sorted(filter(_is_worth_listing, holders), key=lambda each: -each.bytes)
-
-
-def _is_worth_listing(found: LiveHolder | LiveSite) -> bool:
-    return found.bytes >= (1 if found.counter.startswith("device") else _LEAST_ON_HOST)

@@ -11,11 +11,12 @@ import os
 import re
 import signal
 import traceback
-from types import TracebackType
-from typing import Iterator
+from types import FrameType, TracebackType
+from typing import Iterable, Iterator
 
 from torchleak.probe.devices import Device, DeviceAbsent
 from torchleak.probe.origin import origin_of
+from torchleak.protocol.looks import FailedRequest
 from torchleak.protocol.messages import Raised
 from torchleak.support.units import parse_bytes
 from torchleak.trace.counters import Resource
@@ -41,6 +42,7 @@ _HOST_FULL = re.compile(
 _SHARED_FULL = re.compile(r"</torch_\w+>.*No space left on device|out of shared memory")
 _PEER_GONE = re.compile(r"Connection (closed|reset) by peer|remote process exited")
 _REQUEST = re.compile(r"(?:Tried to allocate|Requested +:) ([\d.]+ [KMG]iB)")
+_HOST_REQUEST = re.compile(r"(?:tried to|Unable to) allocate ([\d.]+ (?:bytes|[KMGT]iB))")
 _ABSENT_DEVICE = re.compile(
     r"not compiled with (\w+) enabled"
     r"|not linked with support for (\w+) devices"
@@ -98,6 +100,19 @@ def describe(error: BaseException, device: Device) -> Raised:
     return Raised(
         summary, trace, None, exhaustion, has_other_nodes and bool(_PEER_GONE.search(text))
     )
+
+
+def failed_request(error: BaseException) -> FailedRequest:
+    text = str(error)
+    request = _REQUEST.search(text) or _HOST_REQUEST.search(text)
+    size = parse_bytes(request.group(1).replace("bytes", "B")) if request else None
+    return request_at(size, reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def request_at(size: int | None, innermost_first: Iterable[tuple[FrameType, int]]) -> FailedRequest:
+    places = ((frame.f_code.co_filename, line) for frame, line in innermost_first)
+    file, line = next((place for place in places if origin_of(place[0]) == "user"), (None, None))
+    return FailedRequest(size, file, line)
 
 
 def _is_not_in_release(error: BaseException) -> bool:

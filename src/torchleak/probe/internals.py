@@ -64,6 +64,8 @@ without_function_mode = PrivateName("torch.overrides", "_pop_mode_temporarily", 
 next_node_number = PrivateName("torch.autograd", "_get_sequence_nr", "2.1")
 loader_iterator_class = PrivateName("torch.utils.data.dataloader", "_BaseDataLoaderIter")
 dispatch_mode_class = PrivateName("torch.utils._python_dispatch", "TorchDispatchMode", "2.2")
+saved_tensor_class = PrivateName("torch._C._autograd", "SavedTensor", "1.10")
+_process_groups = PrivateName("torch.distributed.distributed_c10d", "_world", "2.0")
 # The two halves of an import, in CPython.
 find_module_spec = PrivateName("_frozen_importlib", "_find_spec")
 load_module = PrivateName("_frozen_importlib", "_load_unlocked")
@@ -72,6 +74,16 @@ load_module = PrivateName("_frozen_importlib", "_load_unlocked")
 def without_torch_overrides() -> Any:
     """A context in which a tensor subclass's `__torch_function__` is not called."""
     return (_disable_torch_function.get() or contextlib.nullcontext)()
+
+
+def process_group_timeouts() -> list[float]:
+    """The seconds for which another rank's collective would wait for this one."""
+    found = []
+    for group in list(getattr(_process_groups.get(), "pg_map", ())):
+        with contextlib.suppress(Exception):  # a backend without options
+            backends = map(group._get_backend, group._device_types)
+            found += [backend.options._timeout.total_seconds() for backend in backends]
+    return [seconds for seconds in found if seconds > 0]
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:

@@ -14,14 +14,13 @@ from collections import Counter
 from functools import lru_cache
 from itertools import compress
 from operator import not_
-from types import FunctionType
+from types import FunctionType, MethodDescriptorType
 from typing import Any, Callable, Iterable, Iterator, NamedTuple
 
 from torchleak.probe.internals import without_torch_overrides
 
 LRU_CACHE = type(lru_cache(1)(id))
-HIDDEN_ATTRIBUTES = ("grad", "_base", "_backward_hooks", "_post_accumulate_grad_hooks", "__dict__")
-"""What a tensor keeps alive, but hides from the collector while C++ also refers to the tensor."""
+_HIDDEN_ATTRIBUTES = ("_base", "_backward_hooks", "_post_accumulate_grad_hooks", "__dict__")
 _TENSOR_BYTES, _VIEW_BYTES = 400, 500  # their structures in C++
 _MALLOC_SLACK = 16  # it hands out a larger block rather than leave a scrap
 _ROUNDED_TO = {"heap": 16, "mapped": mmap.PAGESIZE, "device_allocated": 512}
@@ -77,11 +76,18 @@ def references(item: Any) -> list[Any]:
     if kind is list or kind is tuple:  # which the collector lists backwards
         return list(item)
     if is_tensor(item):
-        return [attribute(item, name) for name in HIDDEN_ATTRIBUTES] + gc.get_referents(item)
+        return [*hidden_attributes(item).values(), *gc.get_referents(item)]
     numpy = sys.modules.get("numpy")
     if numpy and kind is numpy.ndarray:
         return [item.base, *(item.flat if item.dtype == object else ())]
     return gc.get_referents(item)
+
+
+def hidden_attributes(tensor: Any) -> dict[str, Any]:
+    """What a tensor keeps alive, but hides from the collector while C++ also refers to it."""
+    has_grad = attribute(tensor, "is_leaf") or attribute(tensor, "retains_grad")  # others warn
+    grad = attribute(tensor, "grad") if has_grad else None
+    return {"grad": grad, **{name: attribute(tensor, name) for name in _HIDDEN_ATTRIBUTES}}
 
 
 def attribute(item: object, name: str) -> Any:
@@ -100,7 +106,11 @@ def malloc_bytes(size: int) -> int:
 def shallow_bytes(item: object) -> int:
     """The heap block of the object itself, without what it refers to."""
     try:
-        return malloc_bytes(sys.getsizeof(item))
+        kind = type(item)
+        if type(type.__getattribute__(kind, "__sizeof__")) is MethodDescriptorType:
+            return malloc_bytes(sys.getsizeof(item))
+        methods = (vars(base).get("__sizeof__") for base in kind.__mro__)
+        return malloc_bytes(next(m for m in methods if type(m) is MethodDescriptorType)(item))
     except Exception:
         return 0
 
@@ -168,7 +178,8 @@ def storages(tensor: Any) -> list[tuple[int, int]]:
         names = _SPARSE_PARTS.get(str(tensor.layout))
         parts = [getattr(tensor.detach(), name)() for name in names] if names else [tensor]
         blocks = [getattr(part, "untyped_storage", part.storage)() for part in parts]
-        return [(b.data_ptr(), b.size() * b.element_size()) for b in blocks if b.data_ptr()]
+        real = (b for b in blocks if b.device.type != "meta" and b.data_ptr())  # a fake one warns
+        return [(block.data_ptr(), block.size() * block.element_size()) for block in real]
     except Exception:
         return []
 

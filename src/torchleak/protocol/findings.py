@@ -131,6 +131,13 @@ class LiveHolder:
     has_graph: bool = False
     """Its bytes include what an autograd graph behind it has saved."""
     advice: str | None = None
+    entries: int | None = None
+    """Of a list, dictionary or other collection."""
+    also_held_by: tuple[str, ...] = ()
+    is_estimate: bool = False
+    """Only a sample of its entries was weighed."""
+    grown_bytes: int | None = None
+    """Since an earlier look at a running job."""
     file: None = None
     line: None = None
     """One look cannot tell which statement kept it."""

@@ -7,17 +7,16 @@ from typing import Any
 import msgspec
 
 from torchleak.explain.conclusion import format_chain
-from torchleak.explain.model import AllocationSite, Explanation, Inventory, LeakHolder, LeakSite
+from torchleak.explain.model import AllocationSite, Explanation, LeakHolder, LeakSite
 from torchleak.explain.sites import site_frame
-from torchleak.protocol.findings import Frame, LiveHolder, Tensors
+from torchleak.protocol.findings import Frame, Tensors
 from torchleak.records.model import Record
 from torchleak.report.finding import as_json, process_name
 from torchleak.report.lines import Lines, line
 from torchleak.support.units import format_bytes
-from torchleak.trace.steps import Identity
 
 _SITES_SHOWN, _TENSORS_SHOWN, _STACKS_SHOWN = 6, 8, 3
-_HOLDERS_SHOWN, _LIVE_HOLDERS_SHOWN = 5, 10
+_HOLDERS_SHOWN = 5
 _OUTER_FRAMES, _INNER_FRAMES = 3, 4
 _INSTALLED = re.compile(r".*/(?:site-packages|dist-packages|lib/python[\d.]+t?)/")
 
@@ -51,7 +50,7 @@ def explanation_lines(record: Record, explanation: Explanation) -> Lines:
                 f"  {tensor_count(kind)}: {tensor_shape(kind)} {kind.dtype} {kind.device}{grad_fn}"
             )
             yield line(f"      {tensor_holder(kind)}", "dim")
-        yield from _rest_lines(len(explanation.tensors) - _TENSORS_SHOWN)
+        yield from rest_lines(len(explanation.tensors) - _TENSORS_SHOWN)
     if explanation.missing:
         yield line()
     for text in explanation.missing:
@@ -124,13 +123,13 @@ def _site_lines(record: Record, explanation: Explanation) -> Lines:
     yield line()
     yield line(sites_title(record, explanation), "bold")
     for rank, site in enumerate(explanation.sites[:_SITES_SHOWN]):
-        yield from _one_site(site, f"{site.share:4.0%}  {site_amount(site, record)}")
+        yield from one_site_lines(site, f"{site.share:4.0%}  {site_amount(site, record)}")
         for text in _frames_within(site) if rank < _STACKS_SHOWN else ():
             yield line(f"          {text}", "dim")
-    yield from _rest_lines(len(explanation.sites) - _SITES_SHOWN)
+    yield from rest_lines(len(explanation.sites) - _SITES_SHOWN)
 
 
-def _one_site(site: AllocationSite, amount: str) -> Lines:
+def one_site_lines(site: AllocationSite, amount: str) -> Lines:
     yield line(f"  {amount}  {place(site.file, site.line)} in {site.function}")
     if site.source:
         yield line(f"        {site.source}", "cyan")
@@ -146,59 +145,6 @@ def _frames_within(site: LeakSite) -> list[str]:
     return lines
 
 
-def _rest_lines(count: int, where: str = "--json and --html") -> Lines:
+def rest_lines(count: int, where: str = "--json and --html") -> Lines:
     if count > 0:
         yield line(f"  and {count} more, in {where}", "dim")
-
-
-def inventory_lines(found: Inventory) -> Lines:
-    yield line(f"{found.scenario} on {found.device}, torch {found.torch}")
-    yield line(f"Alive {_when(found)}{_in_process(found)}", "bold")
-    if found.raised:
-        yield line(f"  It ended by raising {found.raised}", "yellow")
-    if found.device_allocated_bytes is not None:
-        allocated, reserved = found.device_allocated_bytes, found.device_reserved_bytes or 0
-        yield line(
-            f"  Device: {format_bytes(allocated)} allocated, {format_bytes(reserved)} reserved"
-        )
-    yield line()
-    yield line("Holders" if found.holders else "Nothing holds a sizeable amount.", "bold")
-    for holder in found.holders[:_LIVE_HOLDERS_SHOWN]:
-        yield line(f"  {_amount(holder.bytes, holder.counter)}  {_holder_text(holder)}")
-        if holder.advice:
-            yield line(f"        {holder.advice}", "green")
-    yield from _rest_lines(len(found.holders) - _LIVE_HOLDERS_SHOWN, "--json")
-    if found.sites:
-        yield line()
-        yield line("Sites that allocated it", "bold")
-    for site in found.sites[:_SITES_SHOWN]:
-        yield from _one_site(site, _amount(site.bytes, site.counter))
-    yield from _rest_lines(len(found.sites) - _SITES_SHOWN, "--json")
-    if found.missing or found.notes:
-        yield line()
-    yield from (line(text, "yellow") for text in found.missing)
-    yield from (line(text, "dim") for text in found.notes)
-
-
-def _when(found: Inventory) -> str:
-    return f"before {place(found.file, found.line or 0)}" if found.file else "at the end"
-
-
-def _in_process(found: Inventory) -> str:
-    rank, name = found.process["rank"], found.process["name"]
-    if rank is not None:
-        return f", in rank {rank}"
-    return "" if name == Identity.name else f", in {name}"
-
-
-def _amount(size: int, counter: str) -> str:
-    return f"{format_bytes(size):>10} {'device' if counter.startswith('device') else 'host':6}"
-
-
-def _holder_text(holder: LiveHolder) -> str:
-    text = format_chain(holder.chain)
-    if holder.kind == "cycle":
-        return f"garbage in reference cycles, such as {text}"
-    text += f" ({holder.scope})" if holder.scope else ""
-    text += ", with the autograd graph behind it" if holder.has_graph else ""
-    return text + (". Letting go of it gave the memory back." if holder.released else "")

@@ -5,14 +5,19 @@ from collections.abc import Iterator
 from torchleak.answer.fields import deadline_of, describe_process
 from torchleak.answer.notes import notes_on
 from torchleak.answer.reasons import NAME_A_STEP, reason
+from torchleak.measuring.holders import CUT_SHORT, grown
+from torchleak.report.explanation import place
 from torchleak.report.finding import process_name
+from torchleak.report.holders import holder_text, side_of
 from torchleak.support.units import format_bytes, format_duration
 from torchleak.verdict.model import Verdict
 from torchleak.verdict.outlook import Deadline
 from torchleak.verdict.thresholds import MIN_STEPS
 from torchleak.watch.job import JobState
+from torchleak.watch.looks import Seen
 
 _SECONDS_WITHOUT_A_STEP = 600
+_HOLDERS_NAMED = 3
 # A warning is repeated when the time left has shrunk to this share of what the last one gave.
 _REMINDER_SHARE, _SHORTEST_REMINDER = 1 / 4, 10
 
@@ -25,20 +30,60 @@ def time_left(deadline: Deadline) -> str:
     )
 
 
+def look_sentences(seen: Seen) -> Iterator[str]:
+    failed, growing = seen.look.failed, grown(seen.holders)[:_HOLDERS_NAMED]
+    if failed:
+        size = failed.requested_bytes
+        what = f"A request for {format_bytes(size)}" if size else "A request for memory"
+        where = f" at {place(failed.file, failed.line or 0)}" if failed.file else ""
+        yield f"{what} failed{where}."
+    for holder in growing:
+        yield (
+            f"Growing: {holder_text(holder)} holds {_size(holder.bytes, holder.counter)}, "
+            f"{format_bytes(holder.grown_bytes or 0)} more than "
+            f"{format_duration(seen.seconds_apart or 0)} before."
+        )
+    if seen.seconds_apart and not growing:
+        yield "No Python object was seen to grow; `torchleak explain` traces native memory too."
+    if failed or not growing:
+        holders = [holder for holder in seen.holders if holder.kind != "allocator_cache"]
+        for holder in holders[:_HOLDERS_NAMED]:
+            if holder not in growing:
+                yield f"Large: {holder_text(holder)} holds {_size(holder.bytes, holder.counter)}."
+    if not seen.look.is_whole:
+        yield CUT_SHORT
+
+
+def _size(size: int, counter: str) -> str:
+    return f"{format_bytes(size)} on the {side_of(counter)}"
+
+
 class Announcer:
     """Says each thing once."""
 
     def __init__(self) -> None:
         self._warned: dict[int, float] = {}
         self._has_complained = False
+        self._named: dict[int, object] = {}
 
     def news(self, state: JobState, now: float) -> Iterator[str]:
         warned, self._warned = self._warned, {}
         for own in state.verdict.processes:
             yield from self._news_of(own, warned, state)
+        for pid, seen in state.seen.items():
+            yield from self._news_of_look(pid, seen, state)
         if not self._has_complained and (complaint := _complaint(state, now)):
             self._has_complained = True
             yield complaint
+
+    def _news_of_look(self, pid: int, seen: Seen, state: JobState) -> Iterator[str]:
+        """A refusal that the program has got over is no news."""
+        has_died = bool(seen.look.failed and state.status)
+        is_ripe = pid in self._warned and (seen.seconds_apart or state.status is not None)
+        gist = has_died, [holder.chain[0] for holder in grown(seen.holders)[:1]]
+        if (has_died or (is_ripe and not seen.look.failed)) and self._named.get(pid) != gist:
+            self._named[pid] = gist
+            yield " ".join([f"in process {pid}:", *look_sentences(seen)])
 
     def _news_of(self, own: Verdict, warned: dict[int, float], state: JobState) -> Iterator[str]:
         trace, fields = state.trace, describe_process(state.trace, state.verdict, own)

@@ -7,7 +7,7 @@ from torchleak.records.model import Record
 from torchleak.report.chart import FORMATS, Chart, growth_chart, unit_of
 from torchleak.report.finding import figure, heading, process_name, step_unit
 from torchleak.report.pages import render_template
-from torchleak.report.watching import time_left
+from torchleak.report.watching import look_sentences, time_left
 from torchleak.support.masking import Mask
 from torchleak.support.units import MIB, format_duration
 from torchleak.trace.counters import COUNTERS
@@ -27,8 +27,8 @@ _TITLES = {
 _LEAST_BYTES, _LEAST_SHARE, _LEAST_COUNT = MIB // 4, 0.02, 8
 
 
-def render_page(record: Record, state: JobState) -> str:
-    """`record` is the state's, masked. No other text of the user's is shown."""
+def render_page(record: Record, state: JobState, mask: Mask) -> str:
+    """`record` is the state's, masked."""
     return render_template(
         "watching.html.j2",
         Mask(),
@@ -46,6 +46,7 @@ def render_page(record: Record, state: JobState) -> str:
         process_name=process_name,
         time_left=time_left,
         unit=step_unit(record),
+        looks={pid: [*map(mask.text, look_sentences(s))] for pid, s in state.seen.items()},
     )
 
 

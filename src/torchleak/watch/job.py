@@ -2,6 +2,7 @@
 
 import signal
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torchleak.measuring.recorder import Recorder
@@ -12,6 +13,7 @@ from torchleak.records.model import Record
 from torchleak.trace.model import Ending, ProcessTrace, Room, Series, Trace
 from torchleak.verdict.judge import judge
 from torchleak.verdict.model import Verdict
+from torchleak.watch.looks import Looks, Seen
 from torchleak.watch.thinning import Thinner
 
 # A job may start new processes without end. Those that have been silent longest are forgotten.
@@ -27,6 +29,7 @@ class JobState:
     status: int | None
     """The command's exit code, or minus its signal. None while it runs."""
     probe_failure: str | None
+    seen: Mapping[int, Seen]
 
 
 class WatchedJob:
@@ -38,6 +41,7 @@ class WatchedJob:
         self._environment: Environment | None = None
         self._raised: Raised | None = None
         self._probe_failure: str | None = None
+        self.looks = Looks()
 
     def hear(self, pid: int, message: Message) -> None:
         process = self._recorder.hear(pid, message)
@@ -71,8 +75,11 @@ class WatchedJob:
         for own in verdict.processes:
             if status is None and own.faults and own.process and own.series:
                 own.process.warned_at = own.series.times[-1]
+        trace.details |= self.looks.fields(verdict)
         record = record_of(trace, verdict)
-        return JobState(trace, verdict, record, self.started, status, self._probe_failure)
+        return JobState(
+            trace, verdict, record, self.started, status, self._probe_failure, dict(self.looks.seen)
+        )
 
     def _thin(self, process: ProcessTrace, series: Series | None) -> None:
         assert series is not None

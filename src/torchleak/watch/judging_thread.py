@@ -56,11 +56,13 @@ class JudgingThread(threading.Thread):
         while not self._has_ended.is_set():
             with self._harmless():
                 self._hear_what_waits()
-                if time.monotonic() >= self._due:
+                if self._job.looks.take_answers(self._folder) or time.monotonic() >= self._due:
                     self._appraise()
+                self._job.looks.ask_what_is_due(self._folder, time.monotonic())
             self._has_ended.wait(_SECONDS_BETWEEN_LOOKS)
         with self._harmless():
             self._switchboard.close()
+            self._job.looks.take_answers(self._folder)
         with self._harmless():
             if self._status is not None:
                 self._show(self._job.appraise(host_room(), self._status))
@@ -87,7 +89,11 @@ class JudgingThread(threading.Thread):
         state = self._job.appraise(host_room())
         self._due = now + pause_after(time.thread_time() - started)
         self._set_apart({process["pid"] for process in state.record.details["processes"]})
-        self._show(state)
+        self._job.looks.follow(self._folder, state.trace, state.verdict, now)
+        if self._job.looks.are_awaited(now):
+            self._due = now + _SECONDS_BETWEEN_VERDICTS
+        else:
+            self._show(state)
 
     def _set_apart(self, pids: set[int]) -> None:
         if pids != self._apart:

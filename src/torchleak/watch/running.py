@@ -12,6 +12,7 @@ from torchleak.measuring.launch import workload_of
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
 from torchleak.protocol.jobs import FOLDER_VARIABLE, JOB_FILE, MISSED_TRITON_FILE, Guard, Job, Watch
+from torchleak.protocol.looks import LOOKS_FOLDER
 from torchleak.protocol.wire import encode
 from torchleak.support.paths import PACKAGE_DIR
 from torchleak.support.progress import log
@@ -59,6 +60,7 @@ def _watch_once(
                     guard=guard,
                     offers_triton=measurer.offers_triton(request),
                 )
+                (folder / LOOKS_FOLDER).mkdir()
                 (folder / JOB_FILE).write_bytes(encode(job))
                 judging = JudgingThread(watched := CommandJob(request), folder, show)
             except OSError as error:

@@ -10,7 +10,7 @@ import mmap
 import types
 import weakref
 from collections import deque
-from typing import Any, Callable, Hashable, NamedTuple
+from typing import Any, Callable, Hashable, Iterable, NamedTuple
 
 from torchleak.probe.explain.roots import Root, Roots
 from torchleak.probe.internals import graph_age
@@ -103,7 +103,7 @@ class ObjectGraph:
                 queues[root.origin].append(index)
         for origin, queue in queues.items():
             ignored = probes | LEAF_TYPES if origin == "library" else probes
-            while queue:
+            while queue and self._may_go_on(origin):
                 queue += self._expand(queue.popleft(), ignored)
 
     def path(self, index: int) -> list[int]:
@@ -146,28 +146,60 @@ class ObjectGraph:
             total[index] += size
             counted[index] += size if _sees(counter, place) else 0
 
-        found, seen_data = [], set()
+        found: list[int] = []
+        first_with: dict[int, int] = {}
+
+        def add_data(index: int, tensor: Any) -> None:
+            for address, size in storages(tensor):
+                if address in first_with:
+                    self._met_again(index, first_with[address])
+                else:
+                    first_with[address] = index
+                    add(index, counter_of(tensor), size)
+
         for index, item in enumerate(self.objects):
             if is_tensor(item):
                 found.append(index)
-                for address, size in storages(item):
-                    add(index, counter_of(item), 0 if address in seen_data else size)
-                    seen_data.add(address)
+                add_data(index, item)
             elif issubclass(type(item), mmap.mmap) and not item.closed:
                 add(index, "mapped", len(item))
         # Oldest first, so that a graph that spans steps counts for the state that carries it from
         # one to the next, and not for the loss at its end.
         claims: dict[int, tuple[int, object]] = {}
         for index in sorted(found, key=lambda index: graph_age(self.objects[index])):
-            nodes[index], met = _claim_nodes(self.objects[index], index, claims)
+            nodes[index], met = _claim_nodes(self.objects[index], index, claims, self._may_claim)
             add(index, "heap", nodes[index] * _NODE_BYTES)
             if met:
                 self.builds_on[index] = met
+        for index, tensor in self._saved_by(claims.values()):
+            add_data(index, tensor)
         self.tree.sums = (total, counted, nodes)
-        parents = self.tree.parents
         for column in self.tree.sums:
-            for index in range(len(column) - 1, len(self.roots) - 1, -1):
-                column[parents[index]] += column[index]
+            self._sum_up(column, len(column), len(self.roots))
+
+    def _sum_up(self, column: list[int], end: int, start: int) -> None:
+        """Adds each of these objects to its parent, which comes before it."""
+        parents = self.tree.parents
+        for index in range(end - 1, start - 1, -1):
+            column[parents[index]] += column[index]
+
+    # A walk of a running job sets bounds in the next five.
+
+    def _may_go_on(self, origin: str) -> bool:
+        return True
+
+    def _may_claim(self, nodes: int) -> bool:
+        return True
+
+    def _to_walk(self, index: int, found: list[Any]) -> Iterable[tuple[int, Any]]:
+        return enumerate(found)
+
+    def _met_again(self, index: int, other: int) -> None:
+        """The object at `index` holds `other`, or its data, which counts elsewhere."""
+
+    def _saved_by(self, claims: Iterable[tuple[int, object]]) -> Iterable[tuple[int, Any]]:
+        """Each node's saved tensors, with its owner. Letting go weighs them more surely."""
+        return ()
 
     def _add(self, item: object, parent: int, position: int) -> None:
         self.indices[id(item)] = len(self.objects)
@@ -181,7 +213,7 @@ class ObjectGraph:
     ) -> range:
         first, indices = len(self.objects), self.indices
         found = references(self.objects[index])
-        for position, item in enumerate(found):
+        for position, item in self._to_walk(index, found) if found else ():
             if id(item) in indices or id(type(item)) in ignored:
                 continue
             if not (skip and skip(item)):
@@ -198,7 +230,7 @@ class ObjectGraph:
 
 
 def _claim_nodes(
-    tensor: Any, owner: int, claims: dict[int, tuple[int, object]]
+    tensor: Any, owner: int, claims: dict[int, tuple[int, object]], may_claim: Callable[[int], bool]
 ) -> tuple[int, set[int]]:
     """Claims the unclaimed autograd nodes behind a tensor. Gives their number, and the owners met.
 
@@ -212,7 +244,7 @@ def _claim_nodes(
             return False
         if inputs:  # a leaf's node is common to graphs that share nothing else
             claims[id(node)] = (owner, node)
-        return True
+        return may_claim(len(claims))
 
     walk_autograd([tensor], claim)
     return len(claims) - before, met - {owner}

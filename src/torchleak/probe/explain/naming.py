@@ -10,7 +10,7 @@ from types import FunctionType, GeneratorType, GetSetDescriptorType, MemberDescr
 from typing import Any, Iterator
 
 from torchleak.probe.explain.graph import ObjectGraph
-from torchleak.probe.objects import HIDDEN_ATTRIBUTES, attribute, is_tensor
+from torchleak.probe.objects import attribute, hidden_attributes, is_tensor
 
 _LONGEST_KEY = 40
 _LONGEST_NAME = 12
@@ -46,6 +46,15 @@ def expression(objects: list[Any]) -> str:
     return text
 
 
+def is_attribute_table(parent: object, child: object) -> bool:
+    """A dictionary that the program does not see as one: an object's, or a module's layers."""
+    if not issubclass(type(child), dict):
+        return False
+    key = _key_of(parent, child)
+    label = f".{key}" if type(key) is str else _label(parent, child)
+    return label in (".__dict__", *_MODULE_TABLES)
+
+
 def type_name(item: object) -> str:
     kind = type(item)
     if issubclass(kind, type):
@@ -71,8 +80,9 @@ def _key_of(parent: Any, child: object) -> object:
 
 def _label(parent: Any, child: object) -> str:
     kind = type(parent)
-    if issubclass(kind, (list, tuple, deque)):
-        for position, item in enumerate(list(parent)):
+    base: Any = next((each for each in (list, tuple, deque) if issubclass(kind, each)), None)
+    if base:
+        for position, item in enumerate(list(base.__iter__(parent))):
             if item is child:
                 fields = getattr(kind, "_fields", None)
                 return f".{fields[position]}" if fields else f"[{position}]"
@@ -90,8 +100,8 @@ def _label(parent: Any, child: object) -> str:
 def _attributes(item: Any) -> Iterator[tuple[str, object]]:
     """Stored values only: a property would run the workload's code."""
     if is_tensor(item):
-        for name in (*HIDDEN_ATTRIBUTES, "grad_fn"):
-            yield name, attribute(item, name)
+        yield from hidden_attributes(item).items()
+        yield "grad_fn", attribute(item, "grad_fn")
         return
     if issubclass(type(item), type):
         yield from (("__dict__", table) for table in gc.get_referents(vars(item)))

@@ -26,6 +26,11 @@ class Root:
     scope: str = ""
     frame: FrameType | None = None
 
+    @property
+    def has_failed(self) -> bool:
+        """It is a function that an error has ended."""
+        return self.key.startswith("error/")
+
 
 @dataclass
 class Roots:
@@ -37,8 +42,11 @@ class Roots:
     """The ids of the probe's classes. Hooks lead to their instances, which are skipped."""
 
 
-def find_roots(error: BaseException | None = None) -> Roots:
-    """`error` adds the functions that were running when it was raised."""
+def find_roots(error: BaseException | None = None, main: int | None = None) -> Roots:
+    """`error` adds the functions that were running when it was raised.
+
+    `main` is the thread that the reader has in mind, if that is not the caller's.
+    """
     found = Roots()
     # From the caller up: this frame would be a cycle that keeps the whole census alive.
     innermost = {**sys._current_frames(), threading.get_ident(): sys._getframe(1)}
@@ -60,7 +68,7 @@ def find_roots(error: BaseException | None = None) -> Roots:
             elif frame.f_code.co_flags & inspect.CO_OPTIMIZED:
                 key, variables = f"{thread}/{depth}/{name}", variables_of(frame)
                 scope = f"local in {name}()"
-                if thread not in (str(threading.get_ident()), "error"):
+                if thread not in (str(main or threading.get_ident()), "error"):
                     scope += " on another thread"
                 found.roots.append(Root(key, origin, variables, scope=scope, frame=frame))
     return found

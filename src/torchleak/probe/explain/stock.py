@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import os
 from functools import partial
-from typing import Literal
 
 from torchleak.probe.channel import Channel
 from torchleak.probe.devices import Device, open_device
@@ -16,7 +15,7 @@ from torchleak.probe.explain.host_trace import MemrayCapture, MemrayMissing
 from torchleak.probe.explain.keeping import LineWatch
 from torchleak.probe.explain.leftovers import has_started_cuda, pinned_bytes
 from torchleak.probe.explain.letting_go import FreedBytes, Suspect, disarm_finalisers, let_go
-from torchleak.probe.explain.naming import chain_to
+from torchleak.probe.explain.parts import DEVICE, HOST, find_parts
 from torchleak.probe.explain.roots import Root, find_roots
 from torchleak.probe.failure import summarise
 from torchleak.probe.gpu_use import gpu_use
@@ -25,11 +24,9 @@ from torchleak.probe.objects import counter_of, inspecting, is_tensor, storages
 from torchleak.probe.observers import identify_process
 from torchleak.protocol.findings import Alive, LiveHolder, LiveStack
 from torchleak.protocol.messages import Progress
-from torchleak.support.units import KIB, MIB
+from torchleak.support.units import MIB
 
-HOST, DEVICE = "heap", "device_allocated"
-# Every library keeps some tables of its own, and every import leaves some garbage.
-_LEAST_ON_HOST = {"user": 64 * KIB, "library": 8 * MIB, "cycle": MIB}
+_LEAST_GARBAGE = MIB  # every import leaves some
 _MOST_TRIALS = 10
 
 
@@ -117,7 +114,7 @@ def _garbage(meter: FreedBytes) -> list[LiveHolder]:
     after = meter.read()
     return [
         LiveHolder("cycle", counter, freed, chain, released=True)
-        for counter, least in ((HOST, _LEAST_ON_HOST["cycle"]), (DEVICE, 1))
+        for counter, least in ((HOST, _LEAST_GARBAGE), (DEVICE, 1))
         if (freed := before.get(counter, 0) - after.get(counter, 0)) >= least
     ]
 
@@ -129,19 +126,10 @@ def _variables(
     graph = ObjectGraph(find_roots(error))
     graph.weigh(DEVICE)
     found = []
-    for place, root in graph.roots.items():
-        kind: Literal["user", "library"] = "user" if root.origin == "user" else "library"
-        for index in graph.tree.children.get(place, ()):
-            weight = graph.tree.weight(index)
-            sizes = {DEVICE: weight.counted, HOST: weight.total - weight.counted}
-            if weight.counted or weight.nodes or sizes[HOST] >= _LEAST_ON_HOST[kind]:
-                heaviest = graph.heaviest_within(index)
-                chain = tuple(chain_to(graph, heaviest, index))
-                suspect = Suspect([root.variables, graph.objects[index]])
-                for counter, size in sizes.items():
-                    holder = LiveHolder(kind, counter, int(size), chain, root.scope)
-                    holder.has_graph = bool(weight.nodes)
-                    found.append((holder, suspect))
+    for part in find_parts(graph):
+        if part.root.origin == "user" or part.is_sizeable_for_a_library:
+            suspect = Suspect([graph.objects[step] for step in graph.path(part.index)])
+            found += [(holder, suspect) for holder in part.holders()]
     return found, list(graph.roots.values()), _pinned_in_use(graph) if has_started_cuda() else 0
 
 

@@ -7,6 +7,7 @@ that slows all Python code down, so it pauses inside a model, a backward pass an
 from __future__ import annotations
 
 import atexit
+import contextlib
 import dis
 import inspect
 import sys
@@ -44,6 +45,7 @@ class LineListener(Protocol):
 
 
 _tracer: _Tracer | None = None
+_undo = contextlib.ExitStack()
 
 
 def start(listener: LineListener) -> bool:
@@ -55,6 +57,13 @@ def start(listener: LineListener) -> bool:
         _tracer = _Tracer(listener)
         _tracer.start()
     return _tracer is not None
+
+
+def stop() -> None:
+    """For a process that goes on unobserved, as a notebook's does."""
+    global _tracer
+    _undo.close()
+    _tracer = None
 
 
 def pause() -> bool:
@@ -80,6 +89,7 @@ def _monitor(listener: LineListener) -> None:
     def on_start(code: CodeType, offset: int) -> object:
         if code.co_filename.endswith(listener.endings) and listener.has_loops(code):
             monitoring.set_local_events(tool, code, events.LINE | events.JUMP | events.PY_RETURN)
+            _undo.callback(monitoring.set_local_events, tool, code, 0)
         return disable
 
     def on_line(code: CodeType, line: int) -> object:
@@ -99,6 +109,8 @@ def _monitor(listener: LineListener) -> None:
             listener.at_exit(sys._getframe(1), has_returned=False)
 
     monitoring.use_tool_id(tool, "torchleak")
+    _undo.callback(monitoring.free_tool_id, tool)
+    atexit.register(stop)
     callbacks: dict[int, Callable[..., object]] = {
         events.PY_START: on_start,
         events.LINE: on_line,
@@ -109,8 +121,9 @@ def _monitor(listener: LineListener) -> None:
     for event, callback in callbacks.items():
         compiler.hide(callback)
         monitoring.register_callback(tool, event, callback)
-        atexit.register(monitoring.register_callback, tool, event, None)
+        _undo.callback(monitoring.register_callback, tool, event, None)
     monitoring.set_events(tool, events.PY_START | events.PY_UNWIND)
+    _undo.callback(monitoring.set_events, tool, 0)
 
 
 class _Tracer(Tracer):
@@ -125,6 +138,9 @@ class _Tracer(Tracer):
             compiler.never_compile(self, method)
 
     def start(self) -> None:
+        _undo.callback(vars(sys).update, settrace=sys.settrace, gettrace=sys.gettrace)
+        _undo.callback(threading.settrace, getattr(threading, "_trace_hook", None))
+        _undo.callback(self._end)
         sys.settrace, sys.gettrace = self._settrace, self._gettrace  # type: ignore[assignment]
         threading.settrace(self)  # type: ignore[arg-type]
         atexit.register(self._end)

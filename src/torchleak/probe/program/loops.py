@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import resource
 import signal
@@ -211,6 +212,7 @@ class Loops:
         )
 
 
+@functools.lru_cache(maxsize=1)  # once in a process
 def _pause_while_torch_loads_and_compiles() -> None:
     """Both are long stretches of Python, which a trace function would slow by half."""
 

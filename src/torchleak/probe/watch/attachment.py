@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import socket
 import sys
 import time
+import traceback as tracebacks
 from types import TracebackType
-from typing import Any, Iterator
+from typing import TYPE_CHECKING, Any, Iterator
 
-from torchleak.probe import captures
+from torchleak.probe import allocator, captures, internals
 from torchleak.probe.devices import DeviceAbsent
-from torchleak.probe.failure import describe, is_the_programs, remove_probe_frames, summarise
+from torchleak.probe.failure import (
+    describe,
+    failed_request,
+    is_the_programs,
+    remove_probe_frames,
+    request_at,
+    summarise,
+)
 from torchleak.probe.observers import describe_environment, identify_process
+from torchleak.probe.program import compiler
 from torchleak.probe.program.attachment import Attachment, is_loader_worker
 from torchleak.probe.sampler import StepCounter
 from torchleak.probe.watch.gauge import Gauge
@@ -22,6 +32,9 @@ from torchleak.probe.watch.pacing import ModelHook, Pacing
 from torchleak.protocol.jobs import MISSED_TRITON_FILE, SOCKET_FILE, Job
 from torchleak.protocol.messages import Hello, Message, ProbeFailed, Reading, Remarks
 from torchleak.protocol.wire import encode
+
+if TYPE_CHECKING:
+    from torchleak.probe.watch.looker import Looker
 
 _NO_SOURCE = "nothing"
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
@@ -36,6 +49,7 @@ class WatchAttachment(Attachment):
         self._gauge: Gauge | None = None
         self._model_hook: ModelHook | None = None
         self._remarks = Remarks(())
+        self._looker: Looker | None = None
 
     def install(self) -> None:
         with self._harmless():
@@ -85,6 +99,32 @@ class WatchAttachment(Attachment):
             super().on_torch(torch)
             captures.follow(torch)
             self._model_hook = ModelHook()
+            from torchleak.probe.watch.looker import Looker  # not for a process without torch
+
+            self._looker = Looker(self.folder, lambda: bool(self.steps.calls))
+            if internals.on_out_of_memory.get():
+                compiler.hide(WatchAttachment._on_refusal)
+                compiler.never_compile(self, "_look_at_refusal")
+                internals.when_cuda_starts(self._follow_refusals)
+
+    def _follow_refusals(self) -> None:
+        """A framework that catches the error may empty the device before it passes it on."""
+        with self._harmless():
+            if allocator.backend(sys.modules["torch.cuda"]) == "native":
+                internals.on_out_of_memory(self._on_refusal)
+
+    def _on_refusal(self, gpu: int, size: int, *totals: int) -> None:
+        self._look_at_refusal(size)
+
+    def _look_at_refusal(self, size: int) -> None:
+        with self._harmless():
+            if self._looker:
+                # A backward pass has a thread of its own, with none of the user's frames.
+                frames = (sys._getframe(), sys._current_frames().get(self._looker.main))
+                stacks = (tracebacks.walk_stack(frame) for frame in frames if frame)
+                failed = request_at(size, itertools.chain(*stacks))
+                del frames, stacks  # this frame is among them, which would be a cycle
+                self._looker.look_at_failure(failed)
 
     def before_fork(self) -> None:
         with self._harmless():
@@ -93,6 +133,8 @@ class WatchAttachment(Attachment):
     def on_fork(self) -> None:
         self._gauge, self._pacing, self._remarks = None, Pacing(), Remarks(())
         super().on_fork()
+        if self._looker:
+            self._looker.after_fork()
 
     def on_missing_function(self, reason: str) -> None:
         self._post(ProbeFailed(reason))
@@ -103,6 +145,10 @@ class WatchAttachment(Attachment):
             time.sleep(0.1)
 
     def on_step(self, counter: StepCounter) -> None:
+        if looker := self._looker:
+            looker.has_stepped = True
+            if looker.is_busy:
+                looker.wait()
         now = time.monotonic()
         if self._pacing.is_due(counter, now):
             started = time.thread_time()
@@ -139,5 +185,9 @@ class WatchAttachment(Attachment):
             traceback = error.__traceback__
             gauge = self._open_gauge()
             gauge.find_device()
-            self._post(describe(error, gauge.device))
+            self._post(raised := describe(error, gauge.device))
+            ran_out = raised.exhaustion.resource if raised.exhaustion else None
+            looker = self._looker
+            if looker and (ran_out == "host" or (ran_out == "device" and not looker.saw_refusal)):
+                looker.look_at_failure(failed_request(error), error)
         show(kind, error, traceback)

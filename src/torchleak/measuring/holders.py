@@ -1,0 +1,111 @@
+"""What is worth saying of the holders that one look has found, and of how they have grown."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from torchleak.protocol.findings import LiveHolder
+from torchleak.protocol.looks import LEAST_OF_A_LIBRARY, LEAST_ON_HOST, Look
+from torchleak.support.units import KIB, MIB
+
+_DEVICE = "device_allocated"
+_MOST_LISTED = 30
+_LEAST_GROWTH = 4 * KIB
+_ERROR_OF_A_SAMPLE = 0.1
+_NOT_PYTHONS = {
+    "cublas": "cuBLAS workspaces",
+    "pinned_cache": "the pinned memory cache",
+    "allocator_cache": "the allocator's cache",
+    "native": "no Python owner",
+}
+_ADVICE = {
+    "cycle": "It waits only for the cycle collector: gc.collect() frees it.",
+    "cublas": "One is kept for each thread and stream that multiplies matrices, by design; "
+    "CUBLAS_WORKSPACE_CONFIG sets their size.",
+    "pinned_cache": "Page-locked host blocks are kept for reuse; torch._C._host_emptyCache() "
+    "gives them back.",
+    "allocator_cache": "It is reserved but free, and torch reuses it; empty_cache() gives back "
+    "the segments that nothing pins.",
+    "native": "C++ keeps it, as an extension, a CUDA graph or a compiled model may; the sites "
+    "show where it was allocated.",
+}
+_NOT_REACHED = "not reached from a variable"
+_MAY_BE_UNREACHED = (
+    "It may be cuBLAS's workspace, a running operator's, garbage that gc.collect() frees, or C++'s."
+)
+_MAY_BE_IN_A_GRAPH = " Before torch 2.8, what an autograd graph has saved counts here too."
+CUT_SHORT = "The look reached its limit of time or objects, so sizes are lower bounds."
+
+
+def with_torchs_own(holders: Iterable[LiveHolder], device: Mapping[str, int]) -> list[LiveHolder]:
+    """With what the device has beyond them, and with names and advice for torch's caches."""
+    found = list(holders)
+    named = sum(each.bytes for each in found if each.counter == _DEVICE)
+    if (rest := device.get(_DEVICE, 0) - named) >= MIB:
+        found.append(LiveHolder("native", _DEVICE, rest))
+    return [
+        replace(
+            each,
+            chain=(_NOT_PYTHONS[each.kind],) if each.kind in _NOT_PYTHONS else each.chain,
+            advice=_ADVICE.get(each.kind, each.advice),
+        )
+        for each in found
+    ]
+
+
+def is_sizeable(counter: str, size: int) -> bool:
+    return size >= (1 if counter.startswith("device") else LEAST_ON_HOST)
+
+
+def worth_listing(holders: Iterable[LiveHolder]) -> list[LiveHolder]:
+    sizeable = (each for each in holders if is_sizeable(each.counter, each.bytes))
+    return sorted(sizeable, key=lambda each: -each.bytes)
+
+
+def holders_seen(look: Look, earlier: Look | None = None) -> list[LiveHolder]:
+    """The largest, and those that have grown most since the `earlier` look. Largest first."""
+    holders = _all_of(look)
+    if earlier:
+        before = {_key(each): each for each in _all_of(earlier)}
+        for each in holders:
+            each.grown_bytes = _growth(before.get(_key(each)), each, earlier.is_whole)
+    listed = [each for each in worth_listing(holders) if not _is_a_librarys_table(each)]
+    kept = {id(each) for each in (*listed[:_MOST_LISTED], *grown(listed)[:_MOST_LISTED])}
+    return [each for each in listed if id(each) in kept]
+
+
+def grown(holders: Sequence[LiveHolder]) -> list[LiveHolder]:
+    """Most first. The allocator's cache comes and goes."""
+    found = (h for h in holders if (h.grown_bytes or 0) > 0 and h.kind != "allocator_cache")
+    return sorted(found, key=lambda holder: -(holder.grown_bytes or 0))
+
+
+def _all_of(look: Look) -> list[LiveHolder]:
+    cached = look.device.get("device_reserved", 0) - look.device.get(_DEVICE, 0)
+    cache = LiveHolder("allocator_cache", "device_reserved", cached)
+    holders = with_torchs_own([*look.holders, cache], look.device)
+    for each in holders:
+        if each.kind == "native":  # nothing was let go of, so its owner is not known
+            each.chain, each.advice = (_NOT_REACHED,), _MAY_BE_UNREACHED
+            each.advice += _MAY_BE_IN_A_GRAPH * (not look.sees_saved_tensors)
+    return holders
+
+
+def _key(holder: LiveHolder) -> tuple[str, ...]:
+    """A function's variable is the same on whichever thread it runs."""
+    return holder.counter, holder.scope.partition("()")[0], *holder.chain[:1]
+
+
+def _growth(before: LiveHolder | None, now: LiveHolder, was_whole: bool) -> int | None:
+    if before is None:
+        return now.bytes if was_whole else None
+    growth = now.bytes - before.bytes
+    is_estimate = now.is_estimate or before.is_estimate
+    if is_estimate and abs(growth) < _ERROR_OF_A_SAMPLE * now.bytes:  # but entries are counted
+        entries = now.entries and before.entries and 1 - before.entries / now.entries
+        growth = round(now.bytes * (entries or 0))
+    return growth if abs(growth) >= _LEAST_GROWTH else 0
+
+
+def _is_a_librarys_table(holder: LiveHolder) -> bool:
+    is_small = holder.counter != _DEVICE and holder.bytes < LEAST_OF_A_LIBRARY
+    return holder.kind == "library" and is_small and (holder.grown_bytes or 0) < LEAST_ON_HOST

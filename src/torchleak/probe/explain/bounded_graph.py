@@ -1,0 +1,149 @@
+"""A census of a job that goes on afterwards: bounded in objects and in time, and harmless."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections import Counter, defaultdict
+from types import BuiltinFunctionType, FunctionType
+from typing import Any, Callable, Iterable, Iterator
+
+from torchleak.probe.explain.graph import LEAF_TYPES, ObjectGraph
+from torchleak.probe.explain.roots import Root, Roots
+from torchleak.probe.objects import attribute, is_tensor
+from torchleak.protocol.looks import LEAST_ON_HOST
+
+# The user's objects are walked first, and must leave some room and time for the libraries'.
+_USERS_SHARE = 0.7
+_TIME_FOR_THE_WALK, _TIME_WITH_WEIGHING = 0.5, 0.85
+# One collection gets this share of the objects that are left. A larger one is sampled.
+_SHARE_OF_A_COLLECTION, _LEAST_SAMPLE = 1 / 16, 256
+_OUTLIERS = 0.02
+_MOST_SHARERS, _MOST_REFERRERS = 12, 16
+_LEAST_SHARED, _LEAST_SHARED_BYTES = 0.25, 1024
+_NEVER_DATA = LEAF_TYPES | {id(kind) for kind in (type, FunctionType, BuiltinFunctionType)}
+_RUNS_BACKWARD = ("_engine_run_backward", "backward", "grad")
+
+
+class BoundedGraph(ObjectGraph):
+    def __init__(
+        self, found: Roots, most_objects: int, spent: Callable[[], float], *, is_still: bool
+    ) -> None:
+        """`spent` gives the share of its time that is used up. `is_still`: no step is running."""
+        self._most, self._spent, self._is_still = most_objects, spent, is_still
+        self._first: dict[str, int] = {}
+        self._samples: dict[int, tuple[int, float]] = {}
+        self._referrers: defaultdict[int, set[int]] = defaultdict(set)
+        self._saved_names: dict[type, list[str]] = {}
+        self._names: dict[int, dict[int, list[str]]] = {}
+        self.was_cut_short = False
+        super().__init__(found)
+
+    def sampled(self) -> set[int]:
+        """The objects whose weight is an estimate."""
+        return {step for index in self._samples for step in self.path(index)}
+
+    def sharers(self, parts: list[int]) -> dict[int, list[tuple[Root, str]]]:
+        """For each part its own variable, and then the others that keep much of it alive too."""
+        paths = {part: self.path(part) for part in parts}
+        shared: dict[int, Counter[tuple[int, str]]] = {part: Counter() for part in parts}
+        for held, referrers in self._referrers.items():
+            if (size := self.tree.weight(held).total) < _LEAST_SHARED_BYTES:
+                continue
+            within = [step for step in self.path(held) if step in paths][-1:]
+            below = [p for p in parts if held in paths[p]] if size >= LEAST_ON_HOST else []
+            names = {name for each in referrers for name in self._variables(each, held)}
+            for part in {*within, *below}:
+                shared[part].update(dict.fromkeys(names, int(size)))
+        found = {}
+        for part, (root, variable, *_) in paths.items():
+            own = self._variables(root, variable)[:1] or [(root, "?")]
+            least = _LEAST_SHARED * self.tree.weight(part).total
+            others = [n for n, size in shared[part].most_common(_MOST_SHARERS) if size >= least]
+            found[part] = [(self.roots[r], name) for r, name in dict.fromkeys([*own, *others])]
+        return found
+
+    def _variables(self, referrer: int, held: int) -> list[tuple[int, str]]:
+        """Those through which the referrer is reached; if it is a root, those that are `held`."""
+        root, *below = self.path(referrer)
+        item = self.objects[below[0] if below else held]
+        return [(root, name) for name in self._names_in(root).get(id(item), ())]
+
+    def _names_in(self, root: int) -> dict[int, list[str]]:
+        if root not in self._names:
+            self._names[root] = {}
+            for name, value in list(self.roots[root].variables.items()):
+                self._names[root].setdefault(id(value), []).append(name)
+        return self._names[root]
+
+    def _may_go_on(self, origin: str) -> bool:
+        first = self._first.setdefault(origin, len(self.objects))
+        if origin == "user":
+            objects = (len(self.objects) - first) / self._most
+            may = max(self._spent() / _TIME_FOR_THE_WALK, objects) < _USERS_SHARE
+        else:
+            may = self._spent() < _TIME_FOR_THE_WALK and self._objects_left() > 0
+        self.was_cut_short |= not may
+        return may
+
+    def _objects_left(self) -> int:
+        return self._most + self._first.get("user", len(self.objects)) - len(self.objects)
+
+    def _may_claim(self, nodes: int) -> bool:
+        may = nodes < self._most // 2 and self._spent() < _TIME_WITH_WEIGHING
+        self.was_cut_short |= not may
+        return may
+
+    def _to_walk(self, index: int, found: list[Any]) -> Iterator[tuple[int, Any]]:
+        positions: Any = range(len(found))
+        half = -1
+        if len(found) > _LEAST_SAMPLE and index not in self.roots:
+            allowed = max(_LEAST_SAMPLE, int(self._objects_left() * _SHARE_OF_A_COLLECTION))
+            if len(found) > allowed:
+                positions, half = random.Random(0).sample(positions, allowed), allowed // 2
+        for count, position in enumerate(positions):
+            if count == half:
+                # What the entries share has been met by now, so the later ones stand for the rest.
+                unseen = (len(found) - len(positions)) / (len(positions) - half)
+                self._samples[index] = len(self.objects), unseen
+            item = found[position]
+            if id(type(item)) not in _NEVER_DATA and id(item) in self.indices:
+                self._met_again(index, self.indices[id(item)])
+            else:
+                yield position, item
+
+    def _met_again(self, index: int, other: int) -> None:
+        """Only where the user's code holds it: libraries refer to each other without end."""
+        is_users = self._first.get("user", sys.maxsize) <= other
+        if is_users and other < self._first.get("library", sys.maxsize):
+            referrers = self._referrers[other]
+            if len(referrers) < _MOST_REFERRERS or index in self.roots:
+                referrers.add(index)
+
+    def _sum_up(self, column: list[int], end: int, start: int) -> None:
+        for index in sorted(self._samples, reverse=True):
+            super()._sum_up(column, end, index + 1)
+            end, (later, unseen) = index + 1, self._samples[index]
+            weights = sorted(column[later : self.tree.children[index].stop])
+            usual = weights[-1 - int(len(weights) * _OUTLIERS)] if weights else 0
+            column[index] += int(unseen * sum(min(weight, usual) for weight in weights))
+        super()._sum_up(column, end, start)
+
+    def _saved_by(self, claims: Iterable[tuple[int, object]]) -> Iterator[tuple[int, Any]]:
+        """As packed: unpacking runs hooks, and with them a checkpoint's forward pass."""
+        for owner, node in claims:
+            if not self._may_claim(0) or not (self._is_still or _is_backward_absent()):
+                self.was_cut_short = True
+                return
+            if type(node) not in self._saved_names:
+                names = [name for name in dir(type(node)) if name.startswith("_raw_saved_")]
+                self._saved_names[type(node)] = names
+            for saved in (attribute(node, name) for name in self._saved_names[type(node)]):
+                for each in saved if type(saved) is tuple else (saved,):
+                    if is_tensor(tensor := attribute(each, "data")):  # from torch 2.8
+                        yield owner, tensor
+
+
+def _is_backward_absent() -> bool:
+    """It frees saved tensors without the GIL, so they cannot be read beside it."""
+    return not any(f.f_code.co_name in _RUNS_BACKWARD for f in sys._current_frames().values())

@@ -1,0 +1,80 @@
+"""What is alive in a process that goes on afterwards. It frees nothing, and keeps nothing."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from typing import Callable, NamedTuple
+
+from torchleak.probe import allocator
+from torchleak.probe.explain.bounded_graph import BoundedGraph
+from torchleak.probe.explain.parts import DEVICE, find_parts
+from torchleak.probe.explain.roots import Root, Roots
+from torchleak.probe.gpu_use import gpu_use
+from torchleak.probe.internals import saved_tensor_class, without_torch_overrides
+from torchleak.probe.observers import identify_process
+from torchleak.protocol.findings import LiveHolder
+from torchleak.protocol.looks import Look
+
+
+class Bounds(NamedTuple):
+    most_objects: int
+    spent: Callable[[], float]
+    """The share of its time that is used up."""
+    is_still: bool
+
+
+def take_look(
+    roots: Roots,
+    bounds: Bounds,
+    adapt: Callable[[LiveHolder, list[tuple[Root, str]]], None] | None = None,
+) -> Look:
+    """`adapt` gets each holder with the variables that keep it alive, its own first."""
+    began = time.monotonic()
+    device_name = gpu_use.find() or "cpu"
+    counters = _device_counters(device_name)
+    holders = []
+    with without_torch_overrides():
+        graph = BoundedGraph(roots, bounds.most_objects, bounds.spent, is_still=bounds.is_still)
+        graph.weigh(DEVICE)
+        parts, sampled = find_parts(graph), graph.sampled()
+        sharers = graph.sharers([part.index for part in parts])
+        for part in parts:
+            own, *others = sharers[part.index]
+            for holder in filter(lambda holder: holder.bytes, part.holders()):
+                holder.is_estimate = part.index in sampled
+                names = (f"{root.prefix}{name}" for root, name in others)
+                holder.also_held_by = tuple(dict.fromkeys(names))
+                if holder.counter == DEVICE and counters:
+                    holder.bytes = min(holder.bytes, counters[DEVICE])
+                if adapt:
+                    adapt(holder, [own, *others])
+                holders.append(holder)
+    return Look(
+        os.getpid(),
+        identify_process(),
+        str(getattr(sys.modules.get("torch"), "__version__", "")),
+        device_name,
+        counters,
+        holders,
+        is_whole=not graph.was_cut_short,
+        sees_saved_tensors=hasattr(saved_tensor_class.get(), "data"),
+        time=began,
+        seconds=time.monotonic() - began,
+    )
+
+
+def _device_counters(name: str) -> dict[str, int]:
+    """Only the allocator is asked: a call to the driver would give this thread a context."""
+    if name == "mps":
+        mps = sys.modules["torch.mps"]
+        sizes = mps.current_allocated_memory(), mps.driver_allocated_memory()
+        return dict(zip((DEVICE, "device_reserved"), sizes))
+    if name != "cuda":
+        return {}
+    gpus = allocator.gpus_with_memory(sys.modules["torch.cuda"]).values()
+    return {
+        f"device_{kind}": sum(each[f"{kind}_bytes"]["all"]["current"] for each in gpus)
+        for kind in ("allocated", "reserved")
+    }

@@ -1,0 +1,115 @@
+"""Divides what a census found among the variables that hold it, and the collections in them."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, Iterator
+
+from torchleak.probe.explain.graph import ObjectGraph, Weight
+from torchleak.probe.explain.naming import chain_to, is_attribute_table
+from torchleak.probe.explain.roots import Root
+from torchleak.probe.objects import is_tensor
+from torchleak.protocol.findings import LiveHolder
+from torchleak.protocol.looks import LEAST_OF_A_LIBRARY, LEAST_ON_HOST
+
+HOST, DEVICE = "heap", "device_allocated"
+_COLLECTIONS = (dict, list, set, deque)
+_MOST_PARTS = 200
+_LEAST_ENTRIES, _SHARE_OF_ONE_ENTRY = 3, 0.6
+# The last step's loss has a graph too. One that spans many steps has more nodes than this.
+_LONG_GRAPH = 1000
+
+
+@dataclass
+class Part:
+    index: int
+    root: Root
+    chain: tuple[str, ...]
+    weight: Weight
+    """Without the other parts inside it. What is counted is the device's."""
+    entries: int | None
+
+    @property
+    def is_sizeable_for_a_library(self) -> bool:
+        weight = self.weight
+        return bool(weight.counted or weight.nodes or weight.total >= LEAST_OF_A_LIBRARY)
+
+    def holders(self) -> list[LiveHolder]:
+        weight = self.weight
+        return [
+            LiveHolder(
+                "user" if self.root.origin == "user" else "library",
+                counter,
+                int(size),
+                self.chain,
+                self.root.scope,
+                has_graph=bool(weight.nodes),
+                entries=self.entries,
+            )
+            for counter, size in ((DEVICE, weight.counted), (HOST, weight.total - weight.counted))
+        ]
+
+
+def find_parts(graph: ObjectGraph) -> list[Part]:
+    """Heaviest first. The graph has been weighed for the device."""
+    tree, weights = graph.tree, {}
+    for place in graph.roots:
+        for variable in tree.children.get(place, ()):
+            if _is_sizeable(whole := tree.weight(variable)):
+                inner = {index: tree.weight(index) for index in _parts_within(graph, variable)}
+                rest = Weight(*(own - sum(others) for own, *others in zip(whole, *inner.values())))
+                weights.update({variable: rest, **inner} if _is_sizeable(rest) else inner)
+    heaviest = sorted(weights, key=lambda index: -weights[index].total)[:_MOST_PARTS]
+    return [
+        Part(
+            index,
+            graph.roots[graph.path(index)[0]],
+            tuple(chain_to(graph, _example(graph, index, weights[index]), index)),
+            weights[index],
+            _entries(graph.objects[index]),
+        )
+        for index in heaviest
+    ]
+
+
+def _is_sizeable(weight: Weight) -> bool:
+    return bool(weight.counted or weight.nodes or weight.total >= LEAST_ON_HOST)
+
+
+def _example(graph: ObjectGraph, index: int, own: Weight) -> int:
+    """What it is full of, unless that may lie in another part."""
+    return graph.heaviest_within(index) if own == graph.tree.weight(index) else index
+
+
+def _parts_within(graph: ObjectGraph, variable: int) -> Iterator[int]:
+    """The outermost ones, so that `trainer` gives `trainer.outputs` and not each output."""
+    tree, pending = graph.tree, [variable]
+    while pending:
+        index = pending.pop()
+        if _is_a_collection(graph, index) or _has_long_graph(graph, index):
+            yield index
+        elif not is_tensor(graph.objects[index]):
+            children = tree.children.get(index, ())
+            pending += (child for child in children if tree.weight(child).total >= LEAST_ON_HOST)
+
+
+def _is_a_collection(graph: ObjectGraph, index: int) -> bool:
+    """Of many things, none of which makes up most of it."""
+    tree, item = graph.tree, graph.objects[index]
+    if (_entries(item) or 0) < _LEAST_ENTRIES:
+        return False
+    largest = max((tree.weight(child).total for child in tree.children.get(index, ())), default=0)
+    if largest > _SHARE_OF_ONE_ENTRY * tree.weight(index).total:
+        return False
+    parent = tree.parents[index]
+    return parent in graph.roots or not is_attribute_table(graph.objects[parent], item)
+
+
+def _has_long_graph(graph: ObjectGraph, index: int) -> bool:
+    return is_tensor(graph.objects[index]) and graph.tree.weight(index).nodes >= _LONG_GRAPH
+
+
+def _entries(item: object) -> int | None:
+    kind: Any = next((each for each in _COLLECTIONS if issubclass(type(item), each)), None)
+    return int(kind.__len__(item)) if kind else None

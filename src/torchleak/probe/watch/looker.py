@@ -1,0 +1,184 @@
+"""Takes the looks at a watched process, on a thread of its own, so that an idle job answers too.
+
+The job's steps wait while it looks: a look holds what it has seen, and beside a next step that
+could be too much for the device.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import dataclasses
+import os
+import signal
+from _thread import allocate_lock, get_ident, get_native_id, start_new_thread
+from time import monotonic, sleep  # bound now, since gevent replaces them and the above
+from typing import Callable
+
+from torchleak.probe.explain.look import Bounds, take_look
+from torchleak.probe.explain.roots import find_roots
+from torchleak.probe.internals import process_group_timeouts
+from torchleak.probe.program.attachment import is_loader_worker
+from torchleak.protocol import looks
+from torchleak.protocol.looks import Asker, FailedRequest, LookWanted
+
+_SECONDS_BETWEEN_POLLS, _SHORT_SLEEP = 0.25, 0.002
+_LONGEST_LOOK, _SHARE_OF_A_TIMEOUT = 10.0, 0.4
+_SECONDS_FOR_A_STEP, _SECONDS_FOR_A_CALL = 1.0, 30.0
+# A program may run out on purpose and go on, as a search for the batch size does.
+_SHARE_FOR_FAILURES = 0.03
+
+
+class Looker:
+    def __init__(self, folder: str, is_in_model: Callable[[], bool]) -> None:
+        self._folder, self._is_in_model = folder, is_in_model
+        self.main = get_ident()
+        self._reset()
+        os.register_at_fork(before=self.stop, after_in_parent=self.start)
+        atexit.register(self._at_exit)
+        self.start()
+
+    def _reset(self) -> None:
+        self.has_stepped = False
+        self.is_busy = False
+        """While it is busy, each step calls `wait`."""
+        self.saw_refusal = False
+        """The allocator's latest refusal has been looked at."""
+        self._waiter: int | None = None
+        self._next_failure, self._next_poll = 0.0, monotonic() + _SECONDS_BETWEEN_POLLS
+        self._is_announced = False
+        self._failure: tuple[FailedRequest, BaseException | None] | None = None
+        self._thread: int | None = None
+        self._is_running = self._is_stopping = False
+        self._alarm = allocate_lock()
+        self._alarm.acquire()
+
+    def after_fork(self) -> None:
+        self.main = get_ident()
+        self._reset()
+        self.start()
+
+    def start(self) -> None:
+        """Not through `threading`, so that the program does not see it, nor get signals on it."""
+        if self._is_running:
+            return
+        self._is_running, self._is_stopping = True, False
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            start_new_thread(self._serve, ())
+        except RuntimeError:  # no thread is to be had, or Python is ending
+            self._is_running = False
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def stop(self) -> None:
+        """Before a fork too, since from Python 3.12 one beside a thread gives a warning."""
+        self.wait()
+        self._is_stopping = True
+        self._wake()
+        self._wait_while(lambda: self._is_running, _LONGEST_LOOK)
+        self._wait_while(lambda: os.path.exists(f"/proc/self/task/{self._thread}"), 0.1)
+
+    def wait(self) -> None:
+        """Between two steps. It ends before the other ranks would time out."""
+        self._waiter = get_ident()
+        try:
+            self._wait_while(lambda: self.is_busy, 1.5 * _seconds_for_a_look())
+        finally:
+            self._waiter = None
+
+    def look_at_failure(self, failed: FailedRequest, error: BaseException | None = None) -> None:
+        """Without `error`, the request has only just been refused, and may yet be caught."""
+        self.saw_refusal = False
+        if self._is_running and (error or monotonic() >= self._next_failure):
+            self._failure, self._waiter = (failed, error), get_ident()
+            self._wake()
+            try:
+                self._wait_while(lambda: bool(self._failure), 1.5 * _seconds_for_a_look())
+            finally:
+                self._failure = self._waiter = None
+
+    def _at_exit(self) -> None:
+        question = looks.question_file(self._folder, os.getpid(), "watch")
+        self._waiter = get_ident()
+        self._wait_while(lambda: self._is_running and os.path.exists(question), 1.0)
+        self.stop()
+        with contextlib.suppress(OSError):
+            os.unlink(looks.ready_file(self._folder, os.getpid()))
+
+    def _wake(self) -> None:
+        with contextlib.suppress(RuntimeError):  # it has been woken already
+            self._alarm.release()
+
+    def _wait_while(self, condition: Callable[[], bool], seconds: float) -> None:
+        deadline, pause = monotonic() + seconds, _SHORT_SLEEP / 16
+        while condition() and monotonic() < deadline:
+            sleep(pause := min(2 * pause, 10 * _SHORT_SLEEP))
+
+    def _serve(self) -> None:
+        self._thread, pid = get_native_id(), os.getpid()
+        questions = {who: looks.question_file(self._folder, pid, who) for who in looks.ASKERS}
+        try:
+            while not self._is_stopping:
+                self._alarm.acquire(timeout=max(0, self._next_poll - monotonic()))
+                if self._is_stopping or is_loader_worker():
+                    break
+                self._next_poll = monotonic() + _SECONDS_BETWEEN_POLLS
+                with contextlib.suppress(Exception):  # the job is not to hear of it
+                    if not self._is_announced:
+                        self._is_announced = True
+                        os.close(os.open(looks.ready_file(self._folder, pid), os.O_CREAT, 0o600))
+                    if self._failure:
+                        self._answer_failure(*self._failure)
+                    for asker, question in questions.items():
+                        if os.access(question, os.F_OK):
+                            self._answer(asker, question)
+        finally:
+            self._is_running = False
+
+    def _answer(self, asker: Asker, question: str) -> None:
+        self.is_busy = True
+        try:
+            wanted = looks.take(question)
+            assert isinstance(wanted, LookWanted)
+            self._wait_while(self._awaits_a_step, _SECONDS_FOR_A_STEP * self.has_stepped)
+            self._wait_while(
+                lambda: self._awaits_a_step() and self._is_in_model(), _SECONDS_FOR_A_CALL
+            )
+            self._look(asker, wanted.most_objects)
+        finally:
+            self.is_busy = False
+
+    def _awaits_a_step(self) -> bool:
+        return self._waiter is None and not self._is_stopping
+
+    def _answer_failure(self, failed: FailedRequest, error: BaseException | None) -> None:
+        began = monotonic()
+        try:
+            self._look("watch", looks.MOST_OBJECTS // 2, error, failed)
+            self.saw_refusal = error is None
+        finally:
+            self._failure = None
+            self._next_failure = began + (monotonic() - began) / _SHARE_FOR_FAILURES
+
+    def _look(
+        self,
+        asker: Asker,
+        most_objects: int,
+        error: BaseException | None = None,
+        failed: FailedRequest | None = None,
+    ) -> None:
+        began, seconds = monotonic(), _seconds_for_a_look()
+
+        def spent() -> float:
+            return 1.0 if self._is_stopping else (monotonic() - began) / seconds
+
+        bounds = Bounds(most_objects, spent, is_still=self._waiter is not None)
+        look = take_look(find_roots(error, self._waiter or self.main), bounds)
+        look = dataclasses.replace(look, has_stepped=self.has_stepped, failed=failed)
+        looks.leave(looks.answer_file(self._folder, os.getpid(), asker), look)
+
+
+def _seconds_for_a_look() -> float:
+    timeouts = (_SHARE_OF_A_TIMEOUT * seconds for seconds in process_group_timeouts())
+    return min([_LONGEST_LOOK, *timeouts])

@@ -1,0 +1,92 @@
+"""A look's bounds, and how it divides what it finds among holders."""
+
+import types
+from dataclasses import replace
+
+import pytest
+
+from torchleak.measuring.holders import holders_seen
+from torchleak.measuring.looks import objects_that_fit
+from torchleak.probe.explain.bounded_graph import BoundedGraph
+from torchleak.probe.explain.look import Bounds, take_look
+from torchleak.probe.explain.roots import Root, Roots
+from torchleak.support.units import MIB
+from torchleak.trace.model import Room
+
+FEW, ALL = 8_000, 10**9
+
+
+def roots(variables):
+    return Roots([Root("main", "user", variables)], [types.SimpleNamespace])
+
+
+def look(most=ALL, spent=0.0, **variables):
+    return take_look(roots(variables), Bounds(most, lambda: spent, True))
+
+
+def sizes(found):
+    return {holder.chain[0]: holder.bytes for holder in found.holders}
+
+
+def records(count):
+    return [{"name": f"record {n}", "blob": bytes(100 + n % 200)} for n in range(count)]
+
+
+SHARED = bytes(20 * MIB)
+LARGE = {
+    "records": lambda: records(10_000),
+    "each refers to one large object": lambda: [(SHARED, bytes(999)) for _ in range(10_000)],
+    "few objects, many times": lambda: [bytes(MIB + n) for n in range(20)] * 1000,
+    "keys and values": lambda: {n + 1000: bytes(500 + n % 2) for n in range(20_000)},
+    "many lists": lambda: [[bytes(99) for _ in range(3000)] for _ in range(10)],
+}
+
+
+@pytest.mark.parametrize("kind", LARGE)
+def test_a_sample_stands_for_a_large_collection(kind):
+    data = LARGE[kind]()
+    sampled, whole = look(FEW, data=data), look(data=data)
+    assert sum(sizes(sampled).values()) == pytest.approx(sum(sizes(whole).values()), rel=0.1)
+    assert sampled.is_whole and sampled.holders[0].is_estimate and not whole.holders[0].is_estimate
+
+
+def test_a_structure_that_cannot_be_sampled_is_cut_short():
+    chain = None
+    for _ in range(5 * FEW):
+        chain = [chain]
+    graph = BoundedGraph(roots({"chain": chain}), FEW, lambda: 0.0, is_still=True)
+    assert graph.was_cut_short and len(graph.objects) < FEW
+    assert not look(spent=1.0, data=records(10)).is_whole
+
+
+def test_no_look_is_taken_where_it_could_kill_the_job():
+    assert objects_that_fit(Room(60 * MIB), 1) == 0 < objects_that_fit(Room(600 * MIB), 1)
+    assert objects_that_fit(Room(600 * MIB), 8) == 0
+
+
+def test_a_collection_is_named_apart_from_its_owner():
+    logs = {"train": [bytes(MIB + n) for n in range(4)], "epoch": 3}
+    found = look(trainer=types.SimpleNamespace(weights=bytes(9 * MIB), logs=logs))
+    expected = {"trainer": 9 * MIB, "trainer.logs['train']": 4 * MIB}
+    assert sizes(found) == pytest.approx(expected, rel=0.01)
+
+
+def test_every_variable_that_keeps_it_alive_is_named():
+    model = [bytes(MIB + n) for n in range(8)]
+    found = look(model=model, alias=model, optimizer=[tuple(model)], first=(model[0],))
+    assert [(h.chain[0], set(h.also_held_by)) for h in found.holders] == [
+        ("model", {"alias", "optimizer"})
+    ]
+
+
+def test_a_samples_noise_is_no_growth_but_new_entries_are():
+    data = records(10_000)
+    earlier = look(FEW, data=data)
+    assert [h.grown_bytes for h in holders_seen(look(2 * FEW, data=data), earlier)] == [0]
+    (later,) = holders_seen(look(FEW, data=data + records(200)), earlier)
+    assert later.grown_bytes == pytest.approx(earlier.holders[0].bytes / 50, rel=0.1)
+
+
+def test_what_a_shortened_look_missed_has_not_grown():
+    earlier = replace(look(), is_whole=False)
+    assert [h.grown_bytes for h in holders_seen(look(data=bytes(MIB)), earlier)] == [None]
