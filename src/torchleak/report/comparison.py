@@ -8,6 +8,7 @@ from torchleak.history.comparison import Comparison, has_new_fault, may_hide_fau
 from torchleak.history.observation import Metric, Observation
 from torchleak.history.series import Excuse, ReleaseSeries
 from torchleak.records.model import Timing
+from torchleak.releases.table import is_release
 from torchleak.report import costs, wording
 from torchleak.report.catalogue import machine_json, observation_json, series_json
 from torchleak.report.lines import Lines, line
@@ -149,7 +150,8 @@ def _cost_totals(before: str, after: str, comparison: Comparison) -> Iterator[st
 
 
 def _timing_command(before: str, after: str) -> str:
-    return f"torchleak run --torch {before},{after} --timings-only"
+    named = ",".join(each if is_release(each) else "WHEEL" for each in (before, after))
+    return f"torchleak run --torch {named} --timings-only"
 
 
 def _changes_json(changes: dict[ReleaseSeries, Change]) -> list[dict[str, Any]]:
