@@ -56,7 +56,7 @@ def test_a_structure_that_cannot_be_sampled_is_cut_short():
         chain = [chain]
     graph = BoundedGraph(roots({"chain": chain}), FEW, lambda: 0.0, is_still=True)
     assert graph.was_cut_short and len(graph.objects) < FEW
-    assert not look(spent=1.0, data=records(10)).is_whole
+    assert not look(spent=1.0, data=records(10_000)).is_whole
 
 
 def test_no_look_is_taken_where_it_could_kill_the_job():

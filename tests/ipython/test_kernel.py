@@ -23,8 +23,8 @@ def kernel(real_release, tmp_path_factory):
     folder = tmp_path_factory.mktemp("notebook")
     (folder / "torchleak").symlink_to(PACKAGE_DIR)
     with use_environment(real_release, requirements=["ipykernel"]) as interpreter:
-        paths = os.pathsep.join(map(str, interpreter.package_dirs))
-        variables = {**os.environ, **interpreter.environment, "PYTHONPATH": paths}
+        (paths := folder / "site-packages").symlink_to(*interpreter.package_dirs)
+        variables = {**os.environ, **interpreter.environment, "PYTHONPATH": str(paths)}
         variables |= {"IPYTHONDIR": str(folder), "JUPYTER_DATA_DIR": str(folder)}
         if not nullcuda.why_unavailable(None):
             variables |= nullcuda.launch_environment(interpreter, GIB, variables, None)

@@ -89,6 +89,9 @@ def test_a_refusal_is_looked_at_before_the_program_tidies_up(watch, real_release
     source = """
         import torch
         weight, losses = torch.ones(1 << 20, device="cuda", requires_grad=True), []
+        from torch.autograd.graph import saved_tensors_hooks
+        with saved_tensors_hooks(lambda tensor: 0, lambda packed: print("unpacked")):
+            hooked = weight.exp().sum()
         try:
             while True:
                 losses.append(weight.exp().sum())
@@ -100,7 +103,7 @@ def test_a_refusal_is_looked_at_before_the_program_tidies_up(watch, real_release
     options = "--torch", real_release, "--device", "nullcuda", "--capacity", "200MiB"
     done = watch.run(source, *options, command=("python", "job.py"))
     assert (done.stdout, "Warning" in done.stderr) == ("4\n", False)
-    assert "A request for 4,096 KiB failed at job.py:6." in done.stderr
+    assert "A request for 4,096 KiB failed at job.py:9." in done.stderr
     largest = watch.report["holders"][0]
     assert largest["chain"][0] == "losses" and largest["has_graph"]
     assert largest["counter"] == "device_allocated" and largest["bytes"] > 160 * MIB
@@ -111,10 +114,10 @@ def test_one_ranks_look_makes_no_other_time_out(watch, real_release, capsys):
     source = """
         import datetime, os, time, torch
         if os.environ["RANK"] == "0":
-            records = [{"name": str(n), "scores": [n + 0.5]} for n in range(500_000)]
+            records = [{"name": str(n), "scores": [n + 0.5]} for n in range(1_500_000)]
             print(os.getpid(), flush=True)
         torch.distributed.init_process_group("gloo")
-        group = torch.distributed.new_group(timeout=datetime.timedelta(seconds=2))
+        group = torch.distributed.new_group(timeout=datetime.timedelta(seconds=6))
         model, is_over = torch.nn.Identity(), torch.zeros(1)
         while not is_over:
             model(is_over.fill_(os.path.exists("end")))

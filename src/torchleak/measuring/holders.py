@@ -32,7 +32,6 @@ _NOT_REACHED = "not reached from a variable"
 _MAY_BE_UNREACHED = (
     "It may be cuBLAS's workspace, a running operator's, garbage that gc.collect() frees, or C++'s."
 )
-_MAY_BE_IN_A_GRAPH = " Before torch 2.8, what an autograd graph has saved counts here too."
 CUT_SHORT = "The look reached its limit of time or objects, so sizes are lower bounds."
 
 
@@ -86,7 +85,6 @@ def _all_of(look: Look) -> list[LiveHolder]:
     for each in holders:
         if each.kind == "native":  # nothing was let go of, so its owner is not known
             each.chain, each.advice = (_NOT_REACHED,), _MAY_BE_UNREACHED
-            each.advice += _MAY_BE_IN_A_GRAPH * (not look.sees_saved_tensors)
     return holders
 
 

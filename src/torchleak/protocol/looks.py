@@ -49,7 +49,6 @@ class Look(Message):
     holders: list[LiveHolder]
     is_whole: bool
     """No bound cut it short."""
-    sees_saved_tensors: bool
     time: float
     """When it began, by the machine's monotonic clock."""
     seconds: float

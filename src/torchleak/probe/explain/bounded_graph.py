@@ -10,11 +10,11 @@ from typing import Any, Callable, Iterable, Iterator
 
 from torchleak.probe.explain.graph import LEAF_TYPES, ObjectGraph
 from torchleak.probe.explain.roots import Root, Roots
-from torchleak.probe.objects import attribute, is_tensor
+from torchleak.probe.explain.saved import saved_tensors
 from torchleak.protocol.looks import LEAST_ON_HOST
 
 # The user's objects are walked first, and must leave some room and time for the libraries'.
-_USERS_SHARE = 0.7
+_USERS_SHARE, _WALKED_ANYWAY = 0.7, 5000
 _TIME_FOR_THE_WALK, _TIME_WITH_WEIGHING = 0.5, 0.85
 # One collection gets this share of the objects that are left. A larger one is sampled.
 _SHARE_OF_A_COLLECTION, _LEAST_SAMPLE = 1 / 16, 256
@@ -34,7 +34,6 @@ class BoundedGraph(ObjectGraph):
         self._first: dict[str, int] = {}
         self._samples: dict[int, tuple[int, float]] = {}
         self._referrers: defaultdict[int, set[int]] = defaultdict(set)
-        self._saved_names: dict[type, list[str]] = {}
         self._names: dict[int, dict[int, list[str]]] = {}
         self.was_cut_short = False
         super().__init__(found)
@@ -79,8 +78,9 @@ class BoundedGraph(ObjectGraph):
     def _may_go_on(self, origin: str) -> bool:
         first = self._first.setdefault(origin, len(self.objects))
         if origin == "user":
-            objects = (len(self.objects) - first) / self._most
-            may = max(self._spent() / _TIME_FOR_THE_WALK, objects) < _USERS_SHARE
+            objects = len(self.objects) - first
+            spent = self._spent() / _TIME_FOR_THE_WALK if objects > _WALKED_ANYWAY else 0.0
+            may = max(spent, objects / self._most) < _USERS_SHARE
         else:
             may = self._spent() < _TIME_FOR_THE_WALK and self._objects_left() > 0
         self.was_cut_short |= not may
@@ -130,18 +130,11 @@ class BoundedGraph(ObjectGraph):
         super()._sum_up(column, end, start)
 
     def _saved_by(self, claims: Iterable[tuple[int, object]]) -> Iterator[tuple[int, Any]]:
-        """As packed: unpacking runs hooks, and with them a checkpoint's forward pass."""
         for owner, node in claims:
             if not self._may_claim(0) or not (self._is_still or _is_backward_absent()):
                 self.was_cut_short = True
                 return
-            if type(node) not in self._saved_names:
-                names = [name for name in dir(type(node)) if name.startswith("_raw_saved_")]
-                self._saved_names[type(node)] = names
-            for saved in (attribute(node, name) for name in self._saved_names[type(node)]):
-                for each in saved if type(saved) is tuple else (saved,):
-                    if is_tensor(tensor := attribute(each, "data")):  # from torch 2.8
-                        yield owner, tensor
+            yield from ((owner, tensor) for tensor in saved_tensors(node))
 
 
 def _is_backward_absent() -> bool:

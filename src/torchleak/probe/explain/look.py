@@ -12,7 +12,7 @@ from torchleak.probe.explain.bounded_graph import BoundedGraph
 from torchleak.probe.explain.parts import DEVICE, find_parts
 from torchleak.probe.explain.roots import Root, Roots
 from torchleak.probe.gpu_use import gpu_use
-from torchleak.probe.internals import saved_tensor_class, without_torch_overrides
+from torchleak.probe.internals import without_torch_overrides
 from torchleak.probe.observers import identify_process
 from torchleak.protocol.findings import LiveHolder
 from torchleak.protocol.looks import Look
@@ -59,7 +59,6 @@ def take_look(
         counters,
         holders,
         is_whole=not graph.was_cut_short,
-        sees_saved_tensors=hasattr(saved_tensor_class.get(), "data"),
         time=began,
         seconds=time.monotonic() - began,
     )
