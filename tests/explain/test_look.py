@@ -1,7 +1,6 @@
 """A look's bounds, and how it divides what it finds among holders."""
 
 import types
-from dataclasses import replace
 
 import pytest
 
@@ -55,7 +54,7 @@ def test_a_structure_that_cannot_be_sampled_is_cut_short():
     for _ in range(5 * FEW):
         chain = [chain]
     graph = BoundedGraph(roots({"chain": chain}), FEW, lambda: 0.0, is_still=True)
-    assert graph.was_cut_short and len(graph.objects) < FEW
+    assert graph.cut_short == {"user"} and len(graph.objects) < FEW
     assert not look(spent=1.0, data=records(10_000)).is_whole
 
 
@@ -88,5 +87,8 @@ def test_a_samples_noise_is_no_growth_but_new_entries_are():
 
 
 def test_what_a_shortened_look_missed_has_not_grown():
-    earlier = replace(look(), is_whole=False)
-    assert [h.grown_bytes for h in holders_seen(look(data=bytes(MIB)), earlier)] == [None]
+    data = records(10_000)
+    earlier = look(spent=1.0, data=data)
+    later = look(data=data, missed=bytes(MIB))
+    assert sizes(later)["data"] > 1.2 * sizes(earlier)["data"]
+    assert [h.grown_bytes for h in holders_seen(later, earlier)] == [0, None]

@@ -45,7 +45,7 @@ def kernel(real_release, tmp_path_factory):
 def cell(kernel):
     kernel("1/0")
     kernel("%reset -f")
-    kernel("import gc, sys, weakref, torch; torch.set_num_threads(1); seen = []")
+    kernel("import gc, sys, weakref, torch; gc.enable(); torch.set_num_threads(1); seen = []")
     return kernel
 
 
@@ -64,7 +64,7 @@ MAKE = "def make(): seen.append(weakref.ref(t := torch.ones(8 << 20))); return t
     ("cells", "named"),
     [
         (["x = make()"], r"x -> Tensor \(variable\)$"),
-        (["x = y = make()", "x"], r"x -> Tensor .*also held by y, Out\[\d+\]"),
+        (["x = y = make()", "x"], r"x -> Tensor .*also held by y, _, Out\[\d+\]"),
         (["make()", "1", "2", "3"], r"Out\[\d+\] -> Tensor \(a cell's output"),
         (["make()"], r"Out\[\d+\] -> Tensor .*also held by _"),
         (["def f():\n  batch = make()\n  batch.nope\nf()"], r"batch .* in f\(\), kept by the last"),
@@ -73,7 +73,7 @@ MAKE = "def make(): seen.append(weakref.ref(t := torch.ones(8 << 20))); return t
     ],
 )
 def test_what_it_says_to_type_frees_the_memory(cell, cells, named):
-    for each in (MAKE, *cells):
+    for each in (MAKE, "gc.disable()", *cells):
         cell(each)
     assert re.search(named, free_the_largest(cell))
     assert cell("print(seen[0]() is None)") == "True\n"

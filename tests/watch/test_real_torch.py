@@ -103,7 +103,7 @@ def test_a_refusal_is_looked_at_before_the_program_tidies_up(watch, real_release
     options = "--torch", real_release, "--device", "nullcuda", "--capacity", "200MiB"
     done = watch.run(source, *options, command=("python", "job.py"))
     assert (done.stdout, "Warning" in done.stderr) == ("4\n", False)
-    assert "A request for 4,096 KiB failed at job.py:9." in done.stderr
+    assert "A request for 20 MiB failed at job.py:9." in done.stderr
     largest = watch.report["holders"][0]
     assert largest["chain"][0] == "losses" and largest["has_graph"]
     assert largest["counter"] == "device_allocated" and largest["bytes"] > 160 * MIB

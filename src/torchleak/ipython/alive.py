@@ -18,7 +18,7 @@ _LONGEST_LOOK = 30.0
 _MOST_SHOWN = 15
 _VARIABLES, _OUTPUTS = "variables", "outputs"
 _TRACEBACK = "the last traceback"
-_OUTPUT_NAME = re.compile(r"_{1,3}|_\d+")
+_OUTPUT_NAME, _NUMBERED = re.compile(r"_{1,3}|_\d+"), re.compile(r"_\d+")
 
 
 class Notebook:
@@ -44,8 +44,12 @@ class Notebook:
             yield CUT_SHORT, ""
 
     def _roots(self) -> Roots:
+        """In no variable of a frame that they list: that cycle would keep all that they reach."""
+        return self._set_apart(find_roots(getattr(sys, "last_value", None)))
+
+    def _set_apart(self, found: Roots) -> Roots:
         """IPython's own variables are set apart from the user's, which have the first claim."""
-        shell, found = self._shell, find_roots(getattr(sys, "last_value", None))
+        shell = self._shell
         namespace, hidden = shell.user_ns, shell.user_ns_hidden
         history = shell.history_manager.output_hist
         own = {k: v for k, v in namespace.items() if k not in hidden or hidden[k] is not v}
@@ -69,7 +73,9 @@ class Notebook:
 def _advise(holder: LiveHolder, keepers: list[tuple[Root, str]]) -> None:
     """It is freed only once every one of its keepers has let go."""
     names = [_TRACEBACK if _is_traceback(*each) else each[0].prefix + each[1] for each in keepers]
-    holder.also_held_by = tuple(name for name in dict.fromkeys(names) if name != names[0])
+    holder.also_held_by = tuple(
+        name for name in dict.fromkeys(names) if name != names[0] and not _NUMBERED.fullmatch(name)
+    )
     (root, variable), expression = keepers[0], holder.chain[0]
     variables = [name for root, name in keepers if root.key == _VARIABLES]
     is_inside = root.key == _VARIABLES and expression != variable and holder.entries
@@ -78,8 +84,9 @@ def _advise(holder: LiveHolder, keepers: list[tuple[Root, str]]) -> None:
         commands.append(f"{expression}.clear()")
     elif variables:
         commands.append(f"del {', '.join(variables)}")
-    if any(root.key == _OUTPUTS for root, _ in keepers):
-        commands.append("%reset -f out")
+    # Not `%reset out`, which drops every output and yet keeps the last three alive.
+    outputs = [name for root, name in keepers if root.key == _OUTPUTS]
+    commands += [f"%xdel {name}" for name in [*filter(_NUMBERED.fullmatch, outputs)] or outputs[:1]]
     if any(_is_traceback(*each) for each in keepers):
         commands += ["1/0  (a new error replaces the traceback)", "import gc; gc.collect()"]
     if commands:

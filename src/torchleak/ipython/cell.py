@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import os
 from typing import Any
 
 from torchleak.api.cell_run import CellRun
@@ -41,7 +42,8 @@ def check_cell(shell: Any, cell: str) -> object:
             run.run()
         finally:
             report, mask = run.report(), Mask(source=source)
-            lines = str(report or _NO_STEP).replace(f"{file}:", "line ").splitlines()
+            text = str(report or _NO_STEP).replace(f"{file}:", "line ")
+            lines = text.replace(os.path.basename(file), "the cell").splitlines()
             lines += [_NO_HOLDER] * bool(report and report.verdict == "leak" and not report.holders)
             print(*(printable(mask.secrets(text)) for text in lines), sep="\n")
     return values.pop()

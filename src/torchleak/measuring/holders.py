@@ -66,7 +66,9 @@ def holders_seen(look: Look, earlier: Look | None = None) -> list[LiveHolder]:
     if earlier:
         before = {_key(each): each for each in _all_of(earlier)}
         for each in holders:
-            each.grown_bytes = _growth(before.get(_key(each)), each, earlier.is_whole)
+            cut = (*earlier.cut_short, *look.cut_short)
+            is_whole = not cut if each.kind == "native" else each.kind not in cut
+            each.grown_bytes = _growth(before.get(_key(each)), each, is_whole)
     listed = [each for each in worth_listing(holders) if not _is_a_librarys_table(each)]
     kept = {id(each) for each in (*listed[:_MOST_LISTED], *grown(listed)[:_MOST_LISTED])}
     return [each for each in listed if id(each) in kept]
@@ -93,14 +95,16 @@ def _key(holder: LiveHolder) -> tuple[str, ...]:
     return holder.counter, holder.scope.partition("()")[0], *holder.chain[:1]
 
 
-def _growth(before: LiveHolder | None, now: LiveHolder, was_whole: bool) -> int | None:
+def _growth(before: LiveHolder | None, now: LiveHolder, is_whole: bool) -> int | None:
+    """Where sizes are not exact, the entries still are."""
     if before is None:
-        return now.bytes if was_whole else None
+        return now.bytes if is_whole else None
     growth = now.bytes - before.bytes
     is_estimate = now.is_estimate or before.is_estimate
-    if is_estimate and abs(growth) < _ERROR_OF_A_SAMPLE * now.bytes:  # but entries are counted
-        entries = now.entries and before.entries and 1 - before.entries / now.entries
-        growth = round(now.bytes * (entries or 0))
+    if not is_whole or (is_estimate and abs(growth) < _ERROR_OF_A_SAMPLE * now.bytes):
+        if not (now.entries and before.entries):
+            return 0 if is_whole else None
+        growth = round(now.bytes * (1 - before.entries / now.entries))
     return growth if abs(growth) >= _LEAST_GROWTH else 0
 
 

@@ -47,13 +47,17 @@ class Look(Message):
     device: dict[str, int]
     """The allocator's counters."""
     holders: list[LiveHolder]
-    is_whole: bool
-    """No bound cut it short."""
+    cut_short: tuple[str, ...]
+    """The kinds of holder whose sizes are lower bounds, since the look reached a limit."""
     time: float
     """When it began, by the machine's monotonic clock."""
     seconds: float
     has_stepped: bool = False
     failed: FailedRequest | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.cut_short
 
 
 def ready_file(folder: str, pid: int) -> str:

@@ -6,6 +6,7 @@ from torchleak.answer.fields import deadline_of, describe_process
 from torchleak.answer.notes import notes_on
 from torchleak.answer.reasons import NAME_A_STEP, reason
 from torchleak.measuring.holders import CUT_SHORT, grown
+from torchleak.protocol.findings import LiveHolder
 from torchleak.report.explanation import place
 from torchleak.report.finding import process_name
 from torchleak.report.holders import holder_text, side_of
@@ -17,7 +18,7 @@ from torchleak.watch.job import JobState
 from torchleak.watch.looks import Seen
 
 _SECONDS_WITHOUT_A_STEP = 600
-_HOLDERS_NAMED = 3
+_HOLDERS_NAMED, _LARGE_SHARE = 3, 0.1
 # A warning is repeated when the time left has shrunk to this share of what the last one gave.
 _REMINDER_SHARE, _SHORTEST_REMINDER = 1 / 4, 10
 
@@ -39,23 +40,22 @@ def look_sentences(seen: Seen) -> Iterator[str]:
         yield f"{what} failed{where}."
     for holder in growing:
         yield (
-            f"Growing: {holder_text(holder)} holds {_size(holder.bytes, holder.counter)}, "
-            f"{format_bytes(holder.grown_bytes or 0)} more than "
-            f"{format_duration(seen.seconds_apart or 0)} before."
+            f"Growing: {holder_text(holder)}, by {format_bytes(holder.grown_bytes or 0)} in "
+            f"{format_duration(seen.seconds_apart or 0)}, to {_size(holder)}."
         )
-    if seen.seconds_apart and not growing:
+    if seen.seconds_apart and seen.look.is_whole and not growing:
         yield "No Python object was seen to grow; `torchleak explain` traces native memory too."
     if failed or not growing:
         holders = [holder for holder in seen.holders if holder.kind != "allocator_cache"]
         for holder in holders[:_HOLDERS_NAMED]:
-            if holder not in growing:
-                yield f"Large: {holder_text(holder)} holds {_size(holder.bytes, holder.counter)}."
+            if holder not in growing and holder.bytes >= _LARGE_SHARE * holders[0].bytes:
+                yield f"Large: {holder_text(holder)}, {_size(holder)}."
     if not seen.look.is_whole:
         yield CUT_SHORT
 
 
-def _size(size: int, counter: str) -> str:
-    return f"{format_bytes(size)} on the {side_of(counter)}"
+def _size(holder: LiveHolder) -> str:
+    return f"{format_bytes(holder.bytes)} on the {side_of(holder.counter)}"
 
 
 class Announcer:

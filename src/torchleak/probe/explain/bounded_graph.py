@@ -18,6 +18,7 @@ _USERS_SHARE, _WALKED_ANYWAY = 0.7, 5000
 _TIME_FOR_THE_WALK, _TIME_WITH_WEIGHING = 0.5, 0.85
 # One collection gets this share of the objects that are left. A larger one is sampled.
 _SHARE_OF_A_COLLECTION, _LEAST_SAMPLE = 1 / 16, 256
+_EVERYONE = ("user", "library")
 _OUTLIERS = 0.02
 _MOST_SHARERS, _MOST_REFERRERS = 12, 16
 _LEAST_SHARED, _LEAST_SHARED_BYTES = 0.25, 1024
@@ -35,7 +36,8 @@ class BoundedGraph(ObjectGraph):
         self._samples: dict[int, tuple[int, float]] = {}
         self._referrers: defaultdict[int, set[int]] = defaultdict(set)
         self._names: dict[int, dict[int, list[str]]] = {}
-        self.was_cut_short = False
+        self.cut_short: set[str] = set()
+        """Whose objects were not all weighed: the `user`'s, or a `library`'s."""
         super().__init__(found)
 
     def sampled(self) -> set[int]:
@@ -83,7 +85,7 @@ class BoundedGraph(ObjectGraph):
             may = max(spent, objects / self._most) < _USERS_SHARE
         else:
             may = self._spent() < _TIME_FOR_THE_WALK and self._objects_left() > 0
-        self.was_cut_short |= not may
+        self.cut_short.update(() if may else (origin,))
         return may
 
     def _objects_left(self) -> int:
@@ -91,7 +93,7 @@ class BoundedGraph(ObjectGraph):
 
     def _may_claim(self, nodes: int) -> bool:
         may = nodes < self._most // 2 and self._spent() < _TIME_WITH_WEIGHING
-        self.was_cut_short |= not may
+        self.cut_short.update(() if may else _EVERYONE)
         return may
 
     def _to_walk(self, index: int, found: list[Any]) -> Iterator[tuple[int, Any]]:
@@ -132,7 +134,7 @@ class BoundedGraph(ObjectGraph):
     def _saved_by(self, claims: Iterable[tuple[int, object]]) -> Iterator[tuple[int, Any]]:
         for owner, node in claims:
             if not self._may_claim(0) or not (self._is_still or _is_backward_absent()):
-                self.was_cut_short = True
+                self.cut_short.update(_EVERYONE)
                 return
             yield from ((owner, tensor) for tensor in saved_tensors(node))
 

@@ -58,7 +58,7 @@ def take_look(
         device_name,
         counters,
         holders,
-        is_whole=not graph.was_cut_short,
+        cut_short=tuple(graph.cut_short),
         time=began,
         seconds=time.monotonic() - began,
     )
