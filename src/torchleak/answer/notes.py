@@ -62,8 +62,9 @@ def _about_steps(
     trace: Trace, verdict: Verdict, process: ProcessTrace, series: Series
 ) -> Iterator[str]:
     if series.step_kind.source != "scenario":
-        is_api = trace.policy.observer == "api"
-        more = ", inside the callable" if is_api else "; --step or --loop names another"
+        more = "; --step or --loop names another"
+        if trace.policy.observer == "api":  # only a notebook's cell has its loops followed
+            more = "" if series.step_kind.loop else ", inside the callable"
         yield f"A step is {describe_step(series.step_kind)}{more}."
     stage = current_stage(trace, process)
     loop = stage.loop if stage and process.stop != "ended" else None

@@ -3,7 +3,7 @@
 import signal
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torchleak.measuring.recorder import Recorder
 from torchleak.measuring.request import Request
@@ -29,7 +29,7 @@ class JobState:
     status: int | None
     """The command's exit code, or minus its signal. None while it runs."""
     probe_failure: str | None
-    seen: Mapping[int, Seen]
+    seen: Mapping[int, Seen] = field(default_factory=dict)
 
 
 class WatchedJob:

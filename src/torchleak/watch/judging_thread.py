@@ -18,8 +18,8 @@ from torchleak.watch.job import JobState, WatchedJob
 
 _SECONDS_BETWEEN_VERDICTS = 0.5
 _SHARE_OF_A_CORE = 0.01
-_SECONDS_BETWEEN_LOOKS = 0.2
-_ROUNDS_OF_A_LOOK = 3  # a connection is accepted, read, and found closed
+_SECONDS_BETWEEN_POLLS = 0.2
+_ROUNDS_OF_A_POLL = 3  # a connection is accepted, read, and found closed
 # The exit code is not kept waiting for ever by a disk that hangs.
 _SECONDS_TO_FINISH = 60.0
 
@@ -59,7 +59,7 @@ class JudgingThread(threading.Thread):
                 if self._job.looks.take_answers(self._folder) or time.monotonic() >= self._due:
                     self._appraise()
                 self._job.looks.ask_what_is_due(self._folder, time.monotonic())
-            self._has_ended.wait(_SECONDS_BETWEEN_LOOKS)
+            self._has_ended.wait(_SECONDS_BETWEEN_POLLS)
         with self._harmless():
             self._switchboard.close()
             self._job.looks.take_answers(self._folder)
@@ -78,7 +78,7 @@ class JudgingThread(threading.Thread):
             self._has_failed = True
 
     def _hear_what_waits(self) -> None:
-        for _ in range(_ROUNDS_OF_A_LOOK):
+        for _ in range(_ROUNDS_OF_A_POLL):
             for key, _ in self._selector.select(0):
                 with contextlib.suppress(OSError):  # too many at once: the rest can wait
                     key.data()
