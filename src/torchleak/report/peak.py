@@ -195,7 +195,7 @@ def tables(peak: Peak) -> Iterator[tuple[str, list[SizeRow]]]:
         yield "Alive at the peak, with room enough", _parts(roomy, moment)
     target, holdings = peak.request.target, moment.holdings
     if named := add_up(holdings, lambda holding: holding.name):
-        yield "Among those, torch's own", [SizeRow(size, name) for name, size in named]
+        yield "Among those, libraries' own", [SizeRow(size, name) for name, size in named]
     sites = add_up(holdings, lambda holding: holding.site)
     yield (
         "By line",
