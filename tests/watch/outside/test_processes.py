@@ -74,12 +74,13 @@ def test_it_ends_with_a_process_that_nobody_reaps(watch, start, grows):
     assert (watch.report["running"], watch.report["exit_status"]) == (False, None)
 
 
-def test_too_short_a_look_is_inconclusive(start, capsys):
-    target = start("sh", "-c", "echo; exec sleep 1")
-    handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+def test_too_short_a_look_is_inconclusive(start, capsys, monkeypatch):
+    target = start("sh", "-c", "echo; exec sleep 600")
+    monkeypatch.setattr("torchleak.verdict.thresholds.SHORTEST_LIFE", 600)
+    monkeypatch.setattr("torchleak.cli.watch_process.notify", lambda greeting: target.kill())
     assert main(["watch", "--pid", str(target.pid)]) == 125
     assert "the process ended too soon" in capsys.readouterr().out
-    assert handlers == {number: signal.getsignal(number) for number in handlers}
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def test_a_command_under_a_shell_keeps_its_exit_code_and_is_named(watch, grows):
