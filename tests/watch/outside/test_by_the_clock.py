@@ -10,6 +10,7 @@ from torchleak.protocol.jobs import Step
 from torchleak.report.finding import record_lines
 from torchleak.report.watching import Announcer
 from torchleak.report.watching_html import render_page
+from torchleak.support.masking import Mask
 from torchleak.support.units import GIB, KIB, MIB
 from torchleak.targets.command import read_command
 from torchleak.trace.model import Ending, Limits, Room
@@ -67,7 +68,7 @@ def test_a_leak_is_told_by_the_second_and_never_by_the_step():
     assert record.curve[-1] == pytest.approx((record.steps, record.steps * 2 * MIB), rel=0.03)
     lines = "\n".join(line.plain for line in record_lines(record))
     assert "7,200 MiB an hour" in lines
-    page = re.sub(r"<style>.*?</style>", "", render_page(record, script.state), flags=re.S)
+    page = re.sub(r"<style>.*?</style>", "", render_page(record, script.state, Mask()), flags=re.S)
     assert "/second" in page and "step" not in warning + lines + page
 
 
