@@ -54,6 +54,7 @@ def keep_reported_scenarios(folder):
         "full_backward_hook",
         "jit_freeze",
         "maxpool2d",
+        "requires_grad_alias",
     ]:
         shutil.copy(ROOT / "repro" / f"{name}.py", folder / "repro")
     keep(record(BEGAN, "clean", "copy_cast"), record(BEGAN, "clean", "maxpool2d"))
@@ -81,9 +82,19 @@ def keep_raised_costs(folder):
         )
 
 
+def keep_rise_that_has_gone():
+    """It ends in a fall too small to be a step of its own."""
+    for release, ms in zip(RELEASES[-7:], (3.85, 3.86, 4.2, 4.21, 4.22, 4.21, 3.97), strict=True):
+        keep(in_turns(release, ms / 1000, 0.01, scenario="full_backward_hook"))
+
+
 def keep_model(folder):
     (folder / "repro" / "model_net.py").write_text(MODEL)
-    for release, seconds, work in ((RELEASES[29], 0.1, 80), (BEGAN, 0.2, 40)):
+    for release, seconds, work in (
+        (RELEASES[25], 0.1, 80),
+        (RELEASES[29], 0.1, 80),
+        (BEGAN, 0.2, 40),
+    ):
         keep(in_turns(release, seconds, work=work * MIB, scenario="model_net"))
 
 
@@ -108,8 +119,12 @@ def checkout(tmp_path_factory):
         keep_reported_scenarios(folder)
         keep_raised_costs(folder)
         keep_model(folder)
+        keep_rise_that_has_gone()
+        keep_series({"2.9.1": "clean", "2.10.0": 4000}, scenario="backward_create_graph")
+        keep(record(BEGAN, 130_000, "requires_grad_alias"))
         build = {"build": "external", "build_id": "0123abcd"}
         keep(record(BUILD, "clean", **build), record(BUILD, 70_000, "metal", **build))
+        keep(in_turns(BUILD, 0.4, scenario="model_net", **build))
         publish()
     return folder
 

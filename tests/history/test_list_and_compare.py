@@ -194,3 +194,19 @@ def test_list_gives_a_models_figures_and_counts_it_as_no_case(torchleak, shipped
     assert "Faults in 1 of 1 case." in listed
     assert "time on cpu 300 ms ±2% (3.0 times that of 2.5.1), peak on cpu 50 MiB Not" in listed
     assert "2 scenarios, and 1 everyday model" in torchleak("list")[1]
+
+
+def test_compare_tells_models_that_did_not_change_from_those_not_timed(torchleak, shipped):
+    (shipped / "repro" / "model_net.py").write_text(MODEL)
+    keep_series(dict.fromkeys(("2.5.0", "2.5.1", "2.6.0"), "clean"))
+    keep(in_turns("2.5.1", 0.1, scenario="model_net"), in_turns("2.6.0", 0.3, scenario="model_net"))
+    status, out, _ = torchleak("compare", "2.5.1", "2.6.0")
+    assert status == 0 and "Those of everyday models: 2, of which 1 got worse and 0 better." in out
+    assert "models were not timed on both" in torchleak("compare", "2.5.0", "2.6.0")[1]
+
+
+def test_models_alone_make_a_history(torchleak, shipped):
+    (shipped / "repro" / "model_net.py").write_text(MODEL)
+    keep(in_turns("2.5.1", 0.1, scenario="model_net"), in_turns("2.6.0", 0.3, scenario="model_net"))
+    status, out, _ = torchleak("compare", "2.5.1", "2.6.0", "--fail-on", "time")
+    assert status == 1 and "Those of everyday models: 2, of which 1 got worse" in out

@@ -70,7 +70,7 @@ def test_search_finds_symptoms_apis_and_error_text(page, visit):
     visit("search.html")
     for query, expected in {
         "torch.compile": ["compile_closure_cells"],
-        "oom on a mac": ["maxpool2d"],
+        "oom on a mac": ["maxpool2d", "requires_grad_alias"],
         "F.conv_transpose2d()": ["conv_softmax"],  # only the source names it
         "memory increasing on my Mac with float16": ["copy_cast"],
         "slower sort": ["heavy"],

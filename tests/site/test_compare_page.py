@@ -54,6 +54,7 @@ def test_leaks_times_and_peaks_go_the_right_way_and_the_address_follows(page, si
         ("Slower", "model_net [training] on cpu", "100 ms ±2%", "200 ms ±2%", "2.00 times"),
         ("Higher peak", "heavy [copying] on cpu", "50 MiB", "150 MiB", "3.00 times"),
     } <= set(map(tuple, on_page(page)))
+    assert "Slower: 1" in page.locator("#overview button").all_inner_texts()
     page.get_by_role("button", name="Swap").click()
     page.goto(page.evaluate("document.getElementById('share').href"))
     page.reload()
@@ -81,6 +82,12 @@ def test_a_pair_is_taken_as_it_was_meant_or_refused(page, visit, address, said, 
     assert bool(page.inner_text("#totals")) == is_shown
 
 
+def test_a_change_of_time_is_not_described_as_the_scenarios_leak(page, visit):
+    visit(f"compare.html#{RELEASES[-7]}..{RELEASES[-4]}")
+    hook = page.locator("#changes section:has(h2:text('Slower')) tr", has_text="full_backward_hook")
+    assert "leaks" not in hook.inner_text() and hook.locator(".about").inner_text()
+
+
 def test_a_comparison_fits_a_phone_and_goes_along_to_another_machine(page, visit):
     page.set_viewport_size({"width": 375, "height": 700})
     visit(f"machines/laptop/compare.html#{BEGAN}..{BUILD}")
@@ -97,5 +104,7 @@ def test_a_build_has_a_column_and_its_faults_but_fixes_nothing(page, visit):
     drip = page.locator(".matrix tr", has_text="drip").first
     assert drip.locator("td.chosen").inner_text() == "✓"
     assert drip.locator(".status").inner_text() == f"began in {BEGAN}"
+    visit("scenarios/model_net.html")
+    assert "400 ms" in page.inner_text(f".figures tr:has-text('{BUILD}')")
     visit("scenarios/drip.html")
     assert f"still in {RELEASES[-1]}" in page.inner_text("#found + table")

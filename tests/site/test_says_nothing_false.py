@@ -5,6 +5,8 @@ from urllib.request import urlopen
 
 import pytest
 from browsed_site import BEGAN, RELEASES
+from npm_once import needs_npm
+from packaging.version import Version
 
 CUDA_OOM = (
     "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total "
@@ -12,6 +14,8 @@ CUDA_OOM = (
     "try setting PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid fragmentation."
 )
 ON_CUDA = {"attention_math_upcast", "backward_create_graph", "conv_softmax", "full_backward_hook"}
+ON_CUDA |= {"requires_grad_alias"}
+ON_MPS = {"maxpool2d", "requires_grad_alias"}
 LABELS = """() => [...document.querySelectorAll("text")].map(
   label => label.getBoundingClientRect().toJSON())"""
 
@@ -26,7 +30,7 @@ def search(page, query):
     [
         (CUDA_OOM, ON_CUDA),
         (f'File "train.py", line 7, in forward  RuntimeError: {CUDA_OOM[24:70]}', ON_CUDA),
-        ("RuntimeError: MPS backend out of memory (MPS allocated: 17.5 GB)", {"maxpool2d"}),
+        ("RuntimeError: MPS backend out of memory (MPS allocated: 17.5 GB)", ON_MPS),
     ],
     ids=["cuda", "traceback", "mps"],
 )
@@ -68,6 +72,23 @@ def test_a_fixed_fault_is_not_present_for_the_sake_of_another_leak(page, visit):
     assert page.locator(".found:visible").all_inner_texts() == ["leak 254 KiB/step on cpu, 2.3.0"]
 
 
+def test_an_injected_leak_is_kept_apart_from_pytorchs_own(page, visit):
+    visit(f"index.html#torch-{BEGAN}")
+    assert page.locator(".release.chosen tr", has_text="requires_grad_alias").count() == 0
+    assert "injected" in page.inner_text(".release.chosen li:has-text('requires_grad_alias')")
+    assert "requires_grad_alias" in page.inner_text(".divide:has-text('Injected') + tr")
+
+
+@needs_npm
+def test_regressions_omits_a_rise_that_has_gone_and_sorts_releases_by_number(page, visit):
+    visit("asv/index.html#/regressions?sort=2&dir=asc")
+    page.locator("#regressions-body th.asc", has_text="Release").first.wait_for()
+    assert "full_backward_hook" not in page.inner_text("#regressions-body")
+    cells = page.locator("#regressions-body td:nth-child(3):visible").all_inner_texts()
+    releases = [Version(cell.partition("..")[0]) for cell in cells]
+    assert releases == sorted(releases) != sorted(releases, key=str)
+
+
 def test_a_fault_is_not_still_in_a_release_that_lacks_its_api(page, visit):
     visit("scenarios/jit_freeze.html")
     assert "still in 2.16.0" not in page.inner_text("main")
@@ -104,8 +125,11 @@ def test_plots_can_be_read_on_a_phone(page, served):
 def test_a_model_has_figures_and_is_no_fault(page, visit):
     visit(f"index.html#torch-{BEGAN}")
     row = page.inner_text(".release.chosen .models tr:has-text('model_net')")
-    assert f"200 ms ±2% 2.0 times that of {RELEASES[29]}\t40 MiB 0.50 times" in row
+    assert f"200 ms ±2% 2.0 times that of {RELEASES[29]} 40 MiB 0.50 times" in " ".join(row.split())
     assert page.locator(".matrix tr", has_text="model_net").count() == 0
     visit("scenarios/model_net.html")
+    with urlopen(page.evaluate("document.querySelector('figure img').currentSrc")) as plot:
+        [line] = re.findall(r'<polyline points="(.*?)"', plot.read().decode())
+    assert len(line.split()) == 3
     assert "no reported fault" in page.inner_text("#found + p")
     assert "--scenario model_net --device cpu --timings-only" in page.inner_text("#reproduce")

@@ -5,7 +5,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Literal
 
 from torchleak.history.observation import Observation, ObservedFault, most_severe
@@ -25,14 +24,21 @@ _RELEASES_LOOKED_BACK = 2
 CANNOT_TELL = "memory that nullcuda cannot see may outweigh the difference from another release"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Change:
+    """Slotted and judged at once, because the site makes one for every pair of releases."""
+
     before: Observation
     after: Observation
+    kind: Kind = field(init=False)
 
-    @cached_property
-    def kind(self) -> Kind:
+    def __post_init__(self) -> None:
+        self.kind = self._kind()
+
+    def _kind(self) -> Kind:
         before, after = self.before, self.after
+        if not (before.fault or after.fault):
+            return "sound" if before.is_conclusive and after.is_conclusive else "not_compared"
         if not before.is_comparable_with(after):
             return "not_compared"
         if before.is_worse_than(after):

@@ -25,8 +25,12 @@ class Comparison:
     changes: dict[ReleaseSeries, Change]
     devices_not_compared: list[str]
     costs: CostChanges
-    untimed: list[Timing]
-    """Those of the earlier release that the later one lacks, though it may well run them."""
+    releases: tuple[str, str]
+
+    @property
+    def untimed(self) -> list[Timing]:
+        """Those of the earlier release that the later one lacks, though it may well run them."""
+        return list(_untimed(self.machine, *self.releases))
 
     def of_kind(self, *kinds: Kind) -> dict[ReleaseSeries, Change]:
         return {series: change for series, change in self.changes.items() if change.kind in kinds}
@@ -37,21 +41,22 @@ class Comparison:
 
 
 def compare(machine: Machine, before: str, after: str) -> Comparison:
-    had, has = ({s.device for s in machine.series if r in s.all_records} for r in (before, after))
+    had, has = (machine.devices_by_release.get(release, set()) for release in (before, after))
+    in_both = had & has
     return Comparison(
         machine,
         {
             series: Change(series.verdict_on(before), series.verdict_on(after))
             for series in machine.series
-            if series.device in had & has
+            if series.device in in_both
         },
-        [device for device in machine.devices if device not in had & has],
+        [device for device in machine.devices if device not in in_both],
         [
             (series.timings[0], change)
             for series in machine.timed_series
             for change in series.changes(before, after)
         ],
-        list(_untimed(machine, before, after)),
+        (before, after),
     )
 
 

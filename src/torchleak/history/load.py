@@ -66,7 +66,9 @@ def load_history(results: Path | None = None, *, own: Path | None = None) -> His
             is_yours = name == this_machine or name not in shipped_names
             described = (read_description(s.root / name) for s in stores if s.releases(name))
             hardware = next(filter(None, described), {})
-            machines.append(Machine(name, is_yours, hardware, *_arrange(current, targets)))
+            series, timings = _arrange(current, targets)
+            models = frozenset(t.scenario for t in timings if targets[t.scenario].is_model)
+            machines.append(Machine(name, is_yours, hardware, series, timings, models))
             timed = {e.key[:4] for e in current if isinstance(e, Timing) and e.has_value}
             if apart := timed - {timing.key[:4] for timing in machines[-1].all_timings}:
                 notes.append(

@@ -53,6 +53,12 @@ class Claim:
             upstream.get("claim") and upstream.get("url")
         )
 
+    @property
+    def is_about_torch(self) -> bool:
+        """An injected fault was reported of other code, and so of no release."""
+        variant = self.target.variants.get(self.target.default_variant or "")
+        return not (variant and variant.injected)
+
     def covers(self, release: str) -> Literal["yes", "no", "unknown"]:
         key = version_key(release)
         introduced, fixed = self._release("introduced"), self._release("fixed")
@@ -98,6 +104,7 @@ class Machine:
     """Every variant of the catalogue on each device that was used, measured or not."""
     all_timings: Sequence[Timing]
     """Oldest release or build first."""
+    timed_models: frozenset[str] = frozenset()
 
     @cached_property
     def timings(self) -> Sequence[Timing]:
@@ -133,6 +140,12 @@ class Machine:
     def devices(self) -> list[str]:
         return [device for device in DEVICES if any(s.device == device for s in self.series)]
 
+    @cached_property
+    def devices_by_release(self) -> dict[str, set[str]]:
+        """Those with a record, of builds too."""
+        names = (*self.releases, *self.builds)
+        return {name: {s.device for s in self.series if name in s.all_records} for name in names}
+
     def devices_of(self, target: Target) -> list[str]:
         """Those that it applies to; where it is only a control comes last."""
         applicable = filter(target.role_on, self.devices)
@@ -166,7 +179,7 @@ class Machine:
         found = [
             self._known_claim(claim, release)
             for claim in map(Claim, targets)
-            if claim.is_about_a_gpu
+            if claim.is_about_a_gpu and claim.is_about_torch
             if not _known_on(release, self.variants(claim.target, claim.device))
         ]
         return sorted(found, key=lambda known: (bool(known.measured), known.claim.device != "mps"))

@@ -48,7 +48,7 @@ class ObservedFault:
     def rank(self) -> int:
         return -_MOST_SEVERE_FIRST.index(self.verdict)
 
-    @property
+    @cached_property
     def kind(self) -> tuple[str, str]:
         return self.verdict, _SAME_MEMORY.get(self.counter, self.counter)
 
@@ -77,11 +77,11 @@ class Observation:
     has_unseen_memory: bool = False
     """Of a peak: a real GPU would add memory that nullcuda can at best put a bound on."""
 
-    @property
+    @cached_property
     def is_conclusive(self) -> bool:
         return self.verdict in (*CONCLUSIVE, "raised", "not raised")
 
-    @property
+    @cached_property
     def is_coarse(self) -> bool:
         """The heap counter could not see tensors, as on aarch64 from torch 2.10."""
         return self.record is not None and "blind_counter" in self.record.details

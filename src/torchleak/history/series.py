@@ -47,11 +47,11 @@ class ReleaseSeries:
     def name(self) -> str:
         return self.target.name + (f" [{self.variant}]" if self.variant else "")
 
-    @property
+    @cached_property
     def declared(self) -> Variant:
         return self.target.variants.get(self.variant or "", Variant())
 
-    @property
+    @cached_property
     def role(self) -> str:
         return self.declared.role
 
@@ -78,7 +78,12 @@ class ReleaseSeries:
 
     @cached_property
     def verdicts(self) -> Timeline:
-        return {release: observe(record) for release, record in self.records.items()}
+        return {release: self.verdict_on(release) for release in self.records}
+
+    @cached_property
+    def _all_verdicts(self) -> dict[str, Observation]:
+        """Of builds too; `verdict_on` adds each release without a record that it is asked about."""
+        return {release: observe(record) for release, record in self.all_records.items()}
 
     @cached_property
     def costs(self) -> Timeline:
@@ -114,12 +119,11 @@ class ReleaseSeries:
         return min(whole, key=lambda found: bool(self.excuse_for(found)), default=None)
 
     def verdict_on(self, release: str) -> Observation:
+        if found := self._all_verdicts.get(release):
+            return found
         cannot_run = self.device == "nullcuda" and is_too_old(release)
-        missing = "unsupported" if cannot_run else "not measured"
-        record = self.all_records.get(release)
-        return self.verdicts.get(release) or (
-            observe(record) if record else Observation(missing, release=release)
-        )
+        found = Observation("unsupported" if cannot_run else "not measured", release=release)
+        return self._all_verdicts.setdefault(release, found)
 
     def cost_on(self, release: str) -> Observation:
         """A build is held against the releases before it."""
@@ -153,12 +157,18 @@ class ReleaseSeries:
 
     def control_shares(self, faulty: Observation) -> bool:
         """Then the scenario's mechanism does not explain the fault."""
-        return bool(faulty.fault) and any(_shares(own, faulty) for own in self.beside("control"))
+        return bool(faulty.fault) and any(_shares(own, faulty) for own in self._controls)
+
+    @cached_property
+    def _controls(self) -> list["ReleaseSeries"]:
+        return self.beside("control")
 
     def lacks_public_api(self, release: str) -> bool:
         """The scenario still runs there, on private names that the report does not use."""
-        removed = str(self.target.upstream.get("removed"))
-        return is_release(removed) and version_order(release) >= version_order(removed)
+        removed = self.target.upstream.get("removed")
+        if not (isinstance(removed, str) and is_release(removed)):
+            return False
+        return version_order(release) >= version_order(removed)
 
     def excuse_for(self, found: Observation) -> Excuse | None:
         if not found.fault or self.role != "case":

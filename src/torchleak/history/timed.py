@@ -30,7 +30,11 @@ class TimedSeries:
 
     @cached_property
     def timelines(self) -> dict[Metric, Timeline]:
-        return {metric: cost_timeline(self.timings, metric) for metric in COSTS}
+        """No figure is raised until it is held against a lower one."""
+        return {
+            metric: {r: o.held_against([]) for r, o in cost_timeline(self.timings, metric).items()}
+            for metric in COSTS
+        }
 
     @cached_property
     def _scatter(self) -> float:
@@ -54,4 +58,7 @@ class TimedSeries:
         return next(c for c in self.changes(before, release) if c.after.metric == metric)
 
     def _held(self, own: Observation, other: Observation) -> Observation:
-        return own.held_against([other], gap=self._scatter if own.metric == "time" else 0.0)
+        mine, theirs = own.estimate, other.estimate
+        gap = self._scatter if own.metric == "time" else 0.0
+        is_raised = mine and theirs and mine.is_worse_than(theirs, gap=gap)
+        return own.held_against([other], gap=gap) if is_raised else own

@@ -53,9 +53,7 @@ def catalogue_lines(targets: Sequence[Target]) -> Lines:
                 yield line(f"  warning:  {name}: {variant.warning}", "yellow")
     yield line()
     models = sum(target.is_model for target in targets)
-    everyday = f", and {wording.count(models, 'everyday model')} with no reported fault" * bool(
-        models
-    )
+    everyday = f", and {wording.count(models, 'everyday model')}" if models else ""
     yield line(f"{wording.count(len(targets) - models, 'scenario')}{everyday}.")
     yield line("The first variant is the default.")
     yield line(f"nullcuda is {wording.DEVICE_NOTES['nullcuda']}.")
@@ -128,8 +126,9 @@ def release_lines(release: str, machine: Machine, targets: Sequence[Target]) -> 
         for fault in sorted(others, key=lambda fault: fault.series.role != "case"):
             yield line(f"  {_heading(fault)}", "dim")
     yield from model_lines(model_rows(machine, targets, release))
-    yield line()
-    for why, group in machine.without_verdict(release).items():
+    if gaps := machine.without_verdict(release):
+        yield line()
+    for why, group in gaps.items():
         names = wording.names_by_device(group, machine)
         yield line(f"{wording.unknown_because(why)}: {names}.")
 

@@ -18,11 +18,11 @@ _SECTIONS: dict[Kind | tuple[Metric, Kind], tuple[str, str]] = {
     "worsened": ("Got worse: a graver kind, or over ten times the size", "bold red"),
     "ceased": ("Ceased to leak", "bold green"),
     "eased": ("Eased, but a fault remains", "bold yellow"),
-    "not_compared": ("Cannot be compared", "bold"),
     ("time", "began"): ("Slower", "bold red"),
     ("time", "ceased"): ("Faster", "bold green"),
     ("peak", "began"): ("Higher peak", "bold red"),
     ("peak", "ceased"): ("Lower peak", "bold green"),
+    "not_compared": ("Cannot be compared", "bold"),
 }
 _LISTED: tuple[Kind, ...] = ("began", "worsened", "ceased", "eased", "persists", "not_compared")
 _EXCUSES: dict[Excuse, str] = {
@@ -34,6 +34,7 @@ _EXCUSES: dict[Excuse, str] = {
 
 class ChangeRow(NamedTuple):
     scenario: str
+    variant: str | None
     name: str
     change: Change
     remarks: list[str]
@@ -69,7 +70,7 @@ def comparison_lines(before: str, after: str, comparison: Comparison) -> Lines:
     for heading, style, rows in listed:
         yield line()
         yield line(heading, style)
-        for _, name, change, remarks in rows:
+        for *_, name, change, remarks in rows:
             text = f"  {name}: {side(change.before)} -> {side(change.after)}"
             yield line((", " if change.after.estimate else "; ").join([text, *remarks]))
     yield line()
@@ -83,19 +84,21 @@ def comparison_lines(before: str, after: str, comparison: Comparison) -> Lines:
 
 
 def sections(comparison: Comparison) -> list[Section]:
-    """The changes that are listed, in the terminal and on the site."""
+    """What is listed, in the terminal and on the site. The largest change of a cost is first."""
     rows: dict[object, list[ChangeRow]] = {key: [] for key in _SECTIONS}
     for series, change in comparison.changes.items():
         shown = change.before, change.after
-        is_notable = may_hide_fault(change) or any(found.fault for found in shown)
-        if change.kind in rows and is_notable:
+        if change.kind in rows and (may_hide_fault(change) or any(found.fault for found in shown)):
             name, caveats = f"{series.name} on {series.device}", wording.caveats(series, *shown)
-            rows[change.kind].append(ChangeRow(series.target.name, name, change, caveats))
-    for timing, change in comparison.costs:
+            rows[change.kind].append(
+                ChangeRow(series.target.name, series.variant, name, change, caveats)
+            )
+    moved = [each for each in comparison.costs if each[1].kind != "sound"]
+    for timing, change in sorted(moved, key=lambda each: -_steepness(each[1])):
         if (key := (change.after.metric, change.kind)) in rows:
             name, ratio = costs.entry_name(timing), costs.ratio_of(change)
             remarks = [f"{ratio:.2f} times"] if ratio else []
-            rows[key].append(ChangeRow(timing.scenario, name, change, remarks))
+            rows[key].append(ChangeRow(timing.scenario, timing.variant, name, change, remarks))
     return [Section(*look, rows[key]) for key, look in _SECTIONS.items() if rows[key]]
 
 
@@ -114,6 +117,7 @@ def totals(before: str, after: str, comparison: Comparison) -> Iterator[str]:
     if excused := [f"{n} {words}" for why, words in _EXCUSES.items() if (n := in_both.count(why))]:
         yield f"Also in both, but not the reported faults: {', '.join(excused)}."
     yield from _cost_totals(before, after, comparison)
+    yield from _model_totals(comparison)
     if gaps := comparison.of_kind("not_compared"):
         yield f"Not compared, for want of a verdict on one release or both: {len(gaps):,}."
     for device in comparison.devices_not_compared:
@@ -137,6 +141,10 @@ def device_notes(listed: list[Section]) -> Iterator[str]:
             yield f"{device} is {note}."
 
 
+def _steepness(change: Change) -> float:
+    return max(change.before.size, change.after.size)
+
+
 def _cost_totals(before: str, after: str, comparison: Comparison) -> Iterator[str]:
     alike = sum(change.kind == "sound" for _, change in comparison.costs)
     if comparison.costs:
@@ -147,6 +155,18 @@ def _cost_totals(before: str, after: str, comparison: Comparison) -> Iterator[st
     elif {before, after} <= {t.torch for t in comparison.machine.timings if not t.is_settled}:
         again = _timing_command(before, after)
         yield f"Times and peaks are not compared: they have no intervals. See `{again}`."
+
+
+def _model_totals(comparison: Comparison) -> Iterator[str]:
+    """Without this, models that did not change would read like models that were not timed."""
+    models = comparison.machine.timed_models
+    if kinds := [change.kind for timing, change in comparison.costs if timing.scenario in models]:
+        yield (
+            f"Those of everyday models: {len(kinds):,}, of which {kinds.count('began'):,} got "
+            f"worse and {kinds.count('ceased'):,} better."
+        )
+    elif models:
+        yield "Everyday models were not timed on both. Try the newest patch of each release."
 
 
 def _timing_command(before: str, after: str) -> str:

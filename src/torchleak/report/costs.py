@@ -33,13 +33,13 @@ def amount(found: Observation) -> str:
 
 
 def ratio_of(change: Change) -> float | None:
-    old = change.before.estimate
-    return change.after.size if old and old.value else None
+    old, new = change.before.estimate, change.after.estimate
+    return new.value / old.value if old and new and old.value else None
 
 
 def change_text(change: Change) -> str:
-    ratio = f", {change.after.size:.2f} times" if ratio_of(change) else ""
-    return f"{amount(change.before)} -> {amount(change.after)}{ratio}"
+    times = f", {ratio:.2f} times" if (ratio := ratio_of(change)) else ""
+    return f"{amount(change.before)} -> {amount(change.after)}{times}"
 
 
 def estimate_json(found: Observation) -> dict[str, Any]:

@@ -10,6 +10,11 @@ from torchleak.report import costs, wording
 from torchleak.report.lines import Lines, line
 from torchleak.targets.target import DEVICES, Target
 
+SIZES_NOTE = (
+    "On cpu a model is small. On nullcuda, the stand-in for a GPU, it has its real size, "
+    "and its peak leaves out cuDNN's workspace."
+)
+
 
 class ModelRow(NamedTuple):
     target: Target
@@ -34,8 +39,8 @@ def model_rows(machine: Machine, targets: Sequence[Target], release: str) -> lis
     return [row for row in rows if row.figures]
 
 
-def releases_with_models(machine: Machine, targets: Sequence[Target]) -> list[str]:
-    names = {target.name for target in targets if target.is_model}
+def releases_with_models(machine: Machine) -> list[str]:
+    names = machine.timed_models
     return list(dict.fromkeys(t.torch or "" for t in machine.timings if t.scenario in names))
 
 
@@ -46,9 +51,9 @@ def labels(rows: Sequence[ModelRow]) -> list[str]:
 
 def movement(change: Change) -> str:
     """Empty where the figure is within the noise of the one before."""
-    if change.kind == "sound" or not costs.ratio_of(change):
+    if change.kind == "sound" or not (ratio := costs.ratio_of(change)):
         return ""
-    return f"{wording.times(change.after.size)} that of {change.before.release}"
+    return f"{wording.times(ratio)} that of {change.before.release}"
 
 
 def model_lines(rows: Sequence[ModelRow]) -> Lines:
@@ -56,6 +61,7 @@ def model_lines(rows: Sequence[ModelRow]) -> Lines:
         yield line()
         yield line("Everyday models", "bold underline")
         yield line("A change from the release timed before is given where it is beyond noise.")
+        yield line(SIZES_NOTE)
     for target, variant, figures in rows:
         shown = (
             f"{label} {costs.amount(change.after)}" + (f" ({moved})" if moved else "")

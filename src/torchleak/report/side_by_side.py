@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchleak.bisection.side_by_side import SideBySide
-from torchleak.history.change import Change
 from torchleak.history.observation import Observation
 from torchleak.report import costs
 from torchleak.report.bisection_text import verdict_of
@@ -43,7 +42,7 @@ def side_by_side_lines(found: SideBySide) -> Lines:
             yield line(f"  {metric}  not compared")
         else:
             words = (_OF_A_LEAK if metric == "leak" else _OF_A_COST).get(change.kind)
-            ratio = _ratio(change) if change.kind in _STYLES else None
+            ratio = costs.ratio_of(change) if change.kind in _STYLES else None
             said = (words or "cannot be told") + (f", {ratio:.2f} times" if ratio else "")
             figures = f"{verdict_of(change.before)} -> {verdict_of(change.after)}"
             yield line(f"  {metric}  {figures}: {said}", _STYLES.get(change.kind, ""))
@@ -68,7 +67,7 @@ def side_by_side_json(found: SideBySide, mask: Mask) -> dict[str, Any]:
             {
                 "figure": metric,
                 "change": costs.DIRECTIONS.get(change.kind, "not_compared"),
-                "ratio": _ratio(change),
+                "ratio": costs.ratio_of(change),
                 "before": costs.estimate_json(change.before),
                 "after": costs.estimate_json(change.after),
             }
@@ -82,11 +81,6 @@ def side_by_side_json(found: SideBySide, mask: Mask) -> dict[str, Any]:
 
 def _has_figure(found: Observation) -> bool:
     return bool(found.is_conclusive or found.estimate or found.record)
-
-
-def _ratio(change: Change) -> float | None:
-    old, new = change.before.estimate, change.after.estimate
-    return new.value / old.value if old and new and old.value else None
 
 
 def _notes(found: SideBySide) -> Iterator[str]:

@@ -1,18 +1,19 @@
 """What compare.html shows: the answer of `torchleak compare`, for every pair of releases."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchleak.history.comparison import compare
 from torchleak.history.machine import Machine
 from torchleak.report import comparison as report
 from torchleak.site.names import scenario_page
+from torchleak.targets.target import Target, Variant
 
 
-def script(machine: Machine, masked: Callable[[str], str]) -> str:
+def script(machine: Machine, targets: Sequence[Target], masked: Callable[[str], str]) -> str:
     """A script and not JSON, which a page opened from disk may not load."""
-    tables = _Tables(machine)
+    tables = _Tables(machine, targets)
     pairs = [[tables.pair(before, after) for after in tables.names] for before in tables.names]
     texts = list(map(masked, tables.texts))
     data = {"names": tables.names, "pairs": pairs, "rows": tables.rows, "texts": texts}
@@ -22,12 +23,12 @@ def script(machine: Machine, masked: Callable[[str], str]) -> str:
 class _Tables:
     """Pairs grow as the square of the releases, so they hold only numbers of rows and texts."""
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, targets: Sequence[Target]) -> None:
         self.names = [*machine.releases, *machine.builds]
         self.texts: dict[str, int] = {}
         self.rows: list[dict[str, Any]] = []
         self._machine = machine
-        self._titles = {series.target.name: series.target.title for series in machine.series}
+        self._targets = {target.name: target for target in targets}
         self._row_numbers: dict[tuple[str, str], int] = {}
 
     def pair(self, before: str, after: str) -> list[list[int]]:
@@ -52,7 +53,7 @@ class _Tables:
         key = row.name, row.change.after.metric
         number = self._row_numbers.setdefault(key, len(self.rows))
         if number == len(self.rows):
-            about = self._titles.get(row.scenario, "")
+            about = _about(self._targets.get(row.scenario), row)
             texts = {"name": self._text(row.name), "about": self._text(about)}
             shown = [None] * len(self.names)
             self.rows.append({**texts, "page": scenario_page(row.scenario), "shown": shown})
@@ -64,3 +65,14 @@ class _Tables:
 
     def _text(self, text: str) -> int:
         return self.texts.setdefault(text, len(self.texts))
+
+
+def _about(target: Target | None, row: report.ChangeRow) -> str:
+    """A title names the scenario's fault, so it fits only the row of that fault."""
+    if not target:
+        return ""
+    variant = target.variants.get(row.variant or "", Variant())
+    if target.is_model:
+        return f"{target.title} {variant.about}"
+    is_its_fault = variant.role == "case" and variant.figure == row.change.after.metric
+    return target.title if is_its_fault else variant.about

@@ -99,6 +99,8 @@ def timing_charts(
     timings: Sequence[Timing], releases: Sequence[str], target: Target, what: str
 ) -> list[Chart]:
     """`what` names the thing that was timed, such as `a step`. The fault's own figure is first."""
+    if target.is_model:  # One patch of each minor release is timed, so the others are no gaps.
+        releases = list(dict.fromkeys(timing.torch or "" for timing in timings))
 
     def lines(read: Callable[[Timing], Estimate | None]) -> list[ChartLine]:
         known = {(t.variant, t.torch): v for t in timings if (v := read(t)) is not None}
@@ -143,8 +145,9 @@ def _is_case(series: ReleaseSeries) -> bool:
 
 
 def _release_axis(releases: Sequence[str]) -> tuple[dict[float, str], str]:
-    """Of many releases, the patches go without a label."""
-    named = (n for n, r in enumerate(releases) if len(releases) <= 16 or r.endswith(".0"))
+    """Of many releases, only the first of each minor release has a label."""
+    minors = [release.rpartition(".")[0] for release in releases]
+    named = (n for n, minor in enumerate(minors) if len(minors) <= 16 or minors.index(minor) == n)
     return {n: releases[n] for n in named}, "torch release"
 
 

@@ -66,6 +66,8 @@ _EXCUSED: dict[Excuse | None, str] = {
     "control_has_it": "another fault",
     "api_removed": "API removed",
 }
+_INJECTED = "Injected by the scenario: not PyTorch's fault"
+_CONTROLS = "Controls here: reported on another device"
 
 
 def mark_of(series: ReleaseSeries, release: str) -> MatrixMark:
@@ -96,9 +98,16 @@ def stylesheet() -> str:
 
 
 def matrix_rows(machine: Machine, device: str) -> list[ReleaseSeries]:
-    """The reported cases. Measured ones come first, and mere controls on this device last."""
+    """The cases, group by group. In each, the measured ones come first."""
     cases = machine.cases(device=device)
-    return sorted(cases, key=lambda series: (not series.is_at_home, not series.is_measured))
+    return sorted(
+        cases, key=lambda s: (("", _INJECTED, _CONTROLS).index(row_group(s)), not s.is_measured)
+    )
+
+
+def row_group(series: ReleaseSeries) -> str:
+    """The heading above rows that do not show a reported fault of PyTorch's on this device."""
+    return _CONTROLS if not series.is_at_home else _INJECTED if series.declared.injected else ""
 
 
 def row_variant(machine: Machine, series: ReleaseSeries) -> str:

@@ -60,7 +60,7 @@ def write_pages(history: History, site: Path) -> None:
         write(machine, "index.html", "front.html")
         write(machine, "search.html", "search.html")
         write(machine, "compare.html", "compare.html")
-        script = changes.script(machine, masked)
+        script = changes.script(machine, history.targets, masked)
         (site / homes[machine] / "changes.js").write_text(script, encoding="ascii")
         write(machine, scenario_page(IMPORT_TORCH.name), "import.html", target=IMPORT_TORCH)
         for target in history.targets:

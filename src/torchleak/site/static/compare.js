@@ -27,10 +27,17 @@ function changeRow(number, remark, pair) {
 function section([heading, colour, ...changes], pair) {
   const rows = [];
   for (let n = 0; n < changes.length; n += 2) rows.push(changeRow(changes[n], changes[n + 1], pair));
-  const columns = ["Scenario", ...pair, "Note"].map((name) => made("th", { scope: "col" }, name));
+  const columns = ["Scenario", ...pair, ""].map((name) => made("th", { scope: "col" }, name));
   const head = made("thead", {}, made("tr", {}, ...columns));
   const table = made("table", { className: "facts" }, head, made("tbody", {}, ...rows));
   return made("section", {}, made("h2", { className: text(colour) }, text(heading)), table);
+}
+
+// A button, since the address holds the pair and cannot name a section.
+function shortcut(shown) {
+  const heading = shown.querySelector("h2");
+  const label = `${heading.textContent.split(/[:,]/)[0]}: ${shown.querySelectorAll("tbody tr").length}`;
+  return made("button", { className: heading.className, onclick: () => heading.scrollIntoView() }, label);
 }
 
 function showPair(pair, notes = []) {
@@ -39,7 +46,9 @@ function showPair(pair, notes = []) {
   const [totals, ...sections] = isWhole ? comparisons.pairs[before][after] : [[]];
   [from.value, to.value] = pair;
   document.getElementById("taken").textContent = [...new Set(notes)].filter(Boolean).join(" ");
-  document.getElementById("changes").replaceChildren(...sections.map((each) => section(each, pair)));
+  const shown = sections.map((each) => section(each, pair));
+  document.getElementById("overview").replaceChildren(...shown.map(shortcut));
+  document.getElementById("changes").replaceChildren(...shown);
   document.getElementById("totals").replaceChildren(...totals.map((line) => made("p", {}, text(line))));
   Object.assign(document.getElementById("share"), { hash: pair.join(".."), hidden: !isWhole });
   commands.textContent = isWhole ? USAGE.replaceAll("A B", pair.join(" ")) : USAGE;
