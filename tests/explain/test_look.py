@@ -1,5 +1,6 @@
 """A look's bounds, and how it divides what it finds among holders."""
 
+import sys
 import types
 
 import pytest
@@ -54,8 +55,18 @@ def test_a_structure_that_cannot_be_sampled_is_cut_short():
     for _ in range(5 * FEW):
         chain = [chain]
     graph = BoundedGraph(roots({"chain": chain}), FEW, lambda: 0.0, is_still=True)
-    assert graph.cut_short == {"user"} and len(graph.objects) < FEW
+    assert "user" in graph.cut_short and len(graph.objects) < FEW
     assert not look(spent=1.0, data=records(10_000)).is_whole
+
+
+def test_a_frameworks_variables_are_reached_however_large_the_modules_are():
+    chain = None
+    for _ in range(5 * FEW):
+        chain = [chain]
+    module = Root("module", "user", {"chain": chain}, prefix="tables.")
+    function = Root("fit", "library", {"model": [[[bytes(9 * MIB)]]]}, frame=sys._getframe())
+    found = take_look(Roots([module, function]), Bounds(FEW, lambda: 0.0, True))
+    assert sizes(found)["model"] > 9 * MIB
 
 
 def test_no_look_is_taken_where_it_could_kill_the_job():

@@ -86,7 +86,7 @@ def test_a_fit_that_dies_late_leaves_the_holder(in_project):
     command = [*WATCH, "--device", "nullcuda", "--capacity", "512MiB", "--", "python", "fit.py"]
     done = subprocess.run(command, capture_output=True, text=True)
     report = json.loads(Path("report.json").read_text())
-    assert done.returncode == 1 and "model.logits" in done.stderr
+    assert done.returncode == 1 and ".logits -> list" in done.stderr
     assert report["holders"][0]["chain"][0].endswith(".logits")
     assert report["holders"][0]["bytes"] > 400 * MIB
     assert report["out_of_memory"]["requested_bytes"] >= 2 * MIB

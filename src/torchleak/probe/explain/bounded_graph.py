@@ -13,8 +13,10 @@ from torchleak.probe.explain.roots import Root, Roots
 from torchleak.probe.explain.saved import saved_tensors
 from torchleak.protocol.looks import LEAST_ON_HOST
 
-# The user's objects are walked first, and must leave some room and time for the libraries'.
-_USERS_SHARE, _WALKED_ANYWAY = 0.7, 5000
+# In the order of the walk, each with the share of its objects and time by which it must end. A
+# framework's running functions may be all that leads to the user's model.
+_ENDS_OF_ROUNDS = {"user": 0.5, "user's modules": 0.7, "library's functions": 0.9, "library": 1.0}
+_WALKED_ANYWAY = 5000
 _TIME_FOR_THE_WALK, _TIME_WITH_WEIGHING = 0.5, 0.85
 # One collection gets this share of the objects that are left. A larger one is sampled.
 _SHARE_OF_A_COLLECTION, _LEAST_SAMPLE = 1 / 16, 256
@@ -27,6 +29,8 @@ _RUNS_BACKWARD = ("_engine_run_backward", "backward", "grad")
 
 
 class BoundedGraph(ObjectGraph):
+    _ROUNDS = tuple(_ENDS_OF_ROUNDS)
+
     def __init__(
         self, found: Roots, most_objects: int, spent: Callable[[], float], *, is_still: bool
     ) -> None:
@@ -77,19 +81,21 @@ class BoundedGraph(ObjectGraph):
                 self._names[root].setdefault(id(value), []).append(name)
         return self._names[root]
 
-    def _may_go_on(self, origin: str) -> bool:
-        first = self._first.setdefault(origin, len(self.objects))
-        if origin == "user":
-            objects = len(self.objects) - first
-            spent = self._spent() / _TIME_FOR_THE_WALK if objects > _WALKED_ANYWAY else 0.0
-            may = max(spent, objects / self._most) < _USERS_SHARE
-        else:
-            may = self._spent() < _TIME_FOR_THE_WALK and self._objects_left() > 0
-        self.cut_short.update(() if may else (origin,))
+    def _round_of(self, root: Root) -> str:
+        if root.origin == "user":
+            return "user's modules" if root.prefix else "user"
+        return "library's functions" if root.frame else "library"
+
+    def _may_go_on(self, name: str) -> bool:
+        used = 1 - self._objects_left() / self._most
+        if len(self.objects) - self._first.setdefault(name, len(self.objects)) > _WALKED_ANYWAY:
+            used = max(used, self._spent() / _TIME_FOR_THE_WALK)
+        if not (may := used < _ENDS_OF_ROUNDS[name]):
+            self.cut_short.update(("library",) if name == "library" else _EVERYONE)
         return may
 
     def _objects_left(self) -> int:
-        return self._most + self._first.get("user", len(self.objects)) - len(self.objects)
+        return self._most - max(0, len(self.objects) - self._first_of_user)
 
     def _may_claim(self, nodes: int) -> bool:
         may = nodes < self._most // 2 and self._spent() < _TIME_WITH_WEIGHING
@@ -116,8 +122,7 @@ class BoundedGraph(ObjectGraph):
 
     def _met_again(self, index: int, other: int) -> None:
         """Only where the user's code holds it: libraries refer to each other without end."""
-        is_users = self._first.get("user", sys.maxsize) <= other
-        if is_users and other < self._first.get("library", sys.maxsize):
+        if self._first_of_user <= other < self._first.get("library", sys.maxsize):
             referrers = self._referrers[other]
             if len(referrers) < _MOST_REFERRERS or index in self.roots:
                 referrers.add(index)

@@ -7,6 +7,7 @@ other, and an object that only C++ keeps alive is not seen at all.
 from __future__ import annotations
 
 import mmap
+import sys
 import types
 import weakref
 from collections import deque
@@ -80,12 +81,15 @@ class WeightTree:
 
 
 class ObjectGraph:
+    _ROUNDS: tuple[str, ...] = ("user", "library")
+
     def __init__(self, found: Roots) -> None:
         self.tree = WeightTree()
         self.objects: list[Any] = []
         self.roots: dict[int, Root] = {}
         self.builds_on: dict[int, set[int]] = {}
         """From a tensor to those whose autograd graphs its own runs into."""
+        self._first_of_user = sys.maxsize
         self.indices = {id(item): -1 for item in found.barriers}
         self._user_modules = found.user_modules
         for root in found.roots:
@@ -94,16 +98,19 @@ class ObjectGraph:
             self._add(root.variables, -1, 0)
         # A library's global is the library's even where the user has imported it by name. Beyond
         # that, what both can reach is the user's.
-        queues: dict[str, deque[int]] = {"user": deque(), "library": deque()}
+        queues: dict[str, deque[int]] = {name: deque() for name in self._ROUNDS}
         probes = frozenset(found.probe_types)
         for index, root in self.roots.items():
-            if root.origin == "library" and not root.frame:
-                queues["library"] += self._expand(index, probes, self._is_users)
-            else:
-                queues[root.origin].append(index)
-        for origin, queue in queues.items():
-            ignored = probes | LEAF_TYPES if origin == "library" else probes
-            while queue and self._may_go_on(origin):
+            if root.origin == "library":
+                below = [index] if root.frame else self._expand(index, probes, self._is_users)
+                queues[self._round_of(root)] += below
+        self._first_of_user = len(self.objects)
+        for index, root in self.roots.items():
+            if root.origin == "user":
+                queues[self._round_of(root)] += self._expand(index, probes)
+        for name, queue in queues.items():
+            ignored = probes | LEAF_TYPES if name.startswith("library") else probes
+            while queue and self._may_go_on(name):
                 queue += self._expand(queue.popleft(), ignored)
 
     def path(self, index: int) -> list[int]:
@@ -183,9 +190,12 @@ class ObjectGraph:
         for index in range(end - 1, start - 1, -1):
             column[parents[index]] += column[index]
 
-    # A walk of a running job sets bounds in the next five.
+    # A walk of a running job sets bounds in the following.
 
-    def _may_go_on(self, origin: str) -> bool:
+    def _round_of(self, root: Root) -> str:
+        return root.origin
+
+    def _may_go_on(self, name: str) -> bool:
         return True
 
     def _may_claim(self, nodes: int) -> bool:

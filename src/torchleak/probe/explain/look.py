@@ -45,7 +45,7 @@ def take_look(
             for holder in filter(lambda holder: holder.bytes, part.holders()):
                 holder.is_estimate = part.index in sampled
                 names = (f"{root.prefix}{name}" for root, name in others)
-                holder.also_held_by = tuple(dict.fromkeys(names))
+                holder.also_held_by = tuple(name for name in dict.fromkeys(names) if name != own[1])
                 if holder.counter == DEVICE and counters:
                     holder.bytes = min(holder.bytes, counters[DEVICE])
                 if adapt:

@@ -25,6 +25,7 @@ _LONG_GRAPH = 1000
 class Part:
     index: int
     root: Root
+    is_users: bool
     chain: tuple[str, ...]
     weight: Weight
     """Without the other parts inside it. What is counted is the device's."""
@@ -39,7 +40,7 @@ class Part:
         weight = self.weight
         return [
             LiveHolder(
-                "user" if self.root.origin == "user" else "library",
+                "user" if self.is_users else "library",
                 counter,
                 int(size),
                 self.chain,
@@ -65,6 +66,7 @@ def find_parts(graph: ObjectGraph) -> list[Part]:
         Part(
             index,
             graph.roots[graph.path(index)[0]],
+            graph.belongs_to_user(index),
             tuple(chain_to(graph, _example(graph, index, weights[index]), index)),
             weights[index],
             _entries(graph.objects[index]),

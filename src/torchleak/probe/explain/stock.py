@@ -127,7 +127,7 @@ def _variables(
     graph.weigh(DEVICE)
     found = []
     for part in find_parts(graph):
-        if part.root.origin == "user" or part.is_sizeable_for_a_library:
+        if part.is_users or part.is_sizeable_for_a_library:
             suspect = Suspect([graph.objects[step] for step in graph.path(part.index)])
             found += [(holder, suspect) for holder in part.holders()]
     return found, list(graph.roots.values()), _pinned_in_use(graph) if has_started_cuda() else 0

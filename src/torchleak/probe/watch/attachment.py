@@ -10,7 +10,7 @@ import sys
 import time
 import traceback as tracebacks
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Iterator
+from typing import Any, Iterator
 
 from torchleak.probe import allocator, captures, internals
 from torchleak.probe.devices import DeviceAbsent
@@ -27,14 +27,12 @@ from torchleak.probe.program import compiler
 from torchleak.probe.program.attachment import Attachment, is_loader_worker
 from torchleak.probe.sampler import StepCounter
 from torchleak.probe.watch.gauge import Gauge
+from torchleak.probe.watch.looker import Looker
 from torchleak.probe.watch.loops import LightLoops
 from torchleak.probe.watch.pacing import ModelHook, Pacing
 from torchleak.protocol.jobs import MISSED_TRITON_FILE, SOCKET_FILE, Job
 from torchleak.protocol.messages import Hello, Message, ProbeFailed, Reading, Remarks
 from torchleak.protocol.wire import encode
-
-if TYPE_CHECKING:
-    from torchleak.probe.watch.looker import Looker
 
 _NO_SOURCE = "nothing"
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
@@ -99,8 +97,6 @@ class WatchAttachment(Attachment):
             super().on_torch(torch)
             captures.follow(torch)
             self._model_hook = ModelHook()
-            from torchleak.probe.watch.looker import Looker  # not for a process without torch
-
             self._looker = Looker(self.folder, lambda: bool(self.steps.calls))
             if internals.on_out_of_memory.get():
                 compiler.hide(WatchAttachment._on_refusal)

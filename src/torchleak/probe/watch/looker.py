@@ -15,8 +15,6 @@ from _thread import allocate_lock, get_ident, get_native_id, start_new_thread
 from time import monotonic, sleep  # bound now, since gevent replaces them and the above
 from typing import Callable
 
-from torchleak.probe.explain.look import Bounds, take_look
-from torchleak.probe.explain.roots import find_roots
 from torchleak.probe.internals import process_group_timeouts
 from torchleak.probe.program.attachment import is_loader_worker
 from torchleak.protocol import looks
@@ -31,6 +29,10 @@ _SHARE_FOR_FAILURES = 0.03
 
 class Looker:
     def __init__(self, folder: str, is_in_model: Callable[[], bool]) -> None:
+        # Only in a process with torch, and not when it is short of memory.
+        from torchleak.probe.explain import look, roots
+
+        self._looking, self._find_roots = look, roots.find_roots
         self._folder, self._is_in_model = folder, is_in_model
         self.main = get_ident()
         self._reset()
@@ -173,8 +175,8 @@ class Looker:
         def spent() -> float:
             return 1.0 if self._is_stopping else (monotonic() - began) / seconds
 
-        bounds = Bounds(most_objects, spent, is_still=self._waiter is not None)
-        look = take_look(find_roots(error, self._waiter or self.main), bounds)
+        bounds = self._looking.Bounds(most_objects, spent, is_still=self._waiter is not None)
+        look = self._looking.take_look(self._find_roots(error, self.main), bounds)
         look = dataclasses.replace(look, has_stepped=self.has_stepped, failed=failed)
         looks.leave(looks.answer_file(self._folder, os.getpid(), asker), look)
 
