@@ -9,7 +9,7 @@ from torchleak.probe.sampler import StepCounter
 
 _SECONDS_BETWEEN_READINGS = 0.25
 # A reading walks malloc's free lists and Python's pools, so its cost grows with the program.
-_SHARE_FOR_ONE_KIND, _SHARE_FOR_ALL = 0.003, 0.01
+_SHARE_FOR_ONE_KIND, _SHARE_FOR_ALL = 0.002, 0.01
 _SECONDS_FOR_A_BURST = 0.2
 # A program may be over in a second, so each doubling of its steps gets a few readings.
 _STRIDES, _STRIDES_OF_A_BYSTANDER = 16, 4
@@ -32,18 +32,21 @@ class Pacing:
         if counter.step >= counter.next_step or counter.passes >= counter.next_pass:
             return True
         pause = max(_SECONDS_BETWEEN_READINGS, self._usual_seconds / _SHARE_FOR_ONE_KIND)
-        return now - counter.read_at >= pause
+        return now - counter.read_at >= pause * _STRIDES / self._strides(counter)
 
     def has_read(self, counter: StepCounter, began: float, cpu_seconds: float) -> None:
         counter.read_at = now = time.monotonic()
         seconds = min(now - began, _MOST_WAITING * cpu_seconds)
         self._usual_seconds += _WEIGHT_OF_THE_LATEST * (seconds - self._usual_seconds)
         self._paid_until = max(self._paid_until, now) + cpu_seconds / _SHARE_FOR_ALL
-        is_loop = counter.step_kind.source == "loop"
-        self._has_torch_steps |= not is_loop
-        strides = _STRIDES_OF_A_BYSTANDER if is_loop and self._has_torch_steps else _STRIDES
+        self._has_torch_steps |= counter.step_kind.source != "loop"
+        strides = self._strides(counter)
         counter.next_step = counter.step + 1 + counter.step // strides
         counter.next_pass = counter.passes + 1 + counter.passes // strides
+
+    def _strides(self, counter: StepCounter) -> int:
+        is_bystander = counter.step_kind.source == "loop" and self._has_torch_steps
+        return _STRIDES_OF_A_BYSTANDER if is_bystander else _STRIDES
 
 
 class ModelHook:
