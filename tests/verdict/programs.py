@@ -141,6 +141,31 @@ KNOWN = {
         "heap",
         90 * 3088,
     ),
+    "outputs_of_validation": Known(
+        program("""
+            for epoch in range(10**6):
+                for batch in range(40): train()
+                outputs = []
+                with torch.no_grad():
+                    for batch in range(40): outputs.append(net(torch.ones(3000, 12)))
+                del outputs
+        """),
+        "clean",
+    ),
+    "validation_too_long_to_fit": Known(
+        program("""
+            for epoch in range(10**6):
+                for batch in range(40): train()
+                outputs = []
+                with torch.no_grad():
+                    for batch in range(10**8):
+                        outputs.append(net(torch.ones(3000, 12))); time.sleep(0.005)
+                del outputs
+        """),
+        "leak",
+        "heap",
+        36_500,
+    ),
     "trials_keep_their_models": Known(
         program("""
             for trial in range(500):

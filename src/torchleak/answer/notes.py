@@ -7,6 +7,7 @@ from torchleak.answer.by_the_clock import is_by_the_clock, notes_by_the_clock
 from torchleak.answer.reasons import (
     amount,
     describe_allowance,
+    describe_overflow,
     describe_step,
     is_told_by_its_ending,
     option,
@@ -73,8 +74,14 @@ def _about_steps(
         yield f"Not reached: the loops after the one at {place}; --loop LINE waits for one."
     elif loop and loop.has_sequel and series.step_kind.source == "loop":
         yield f"Not reached: the code after the loop on line {loop.line}; see --step."
-    if verdict.let_go:
-        yield f"About {format_bytes(verdict.let_go)} builds up in each pass and is then let go."
+    climb = verdict.build_up
+    if climb and climb.overflows_in:
+        if verdict.evidence != "epoch" and not trace.ending.exhaustion:
+            yield f"No epoch ended, but {describe_overflow(trace, verdict)}."
+    elif size := climb.size if climb else verdict.let_go:
+        who = "; `torchleak explain` shows who holds it"
+        who *= bool(climb) and trace.policy.observer == "check"
+        yield f"About {format_bytes(size)} builds up in each pass and is then let go{who}."
     elif verdict.outcome == "leak" and series.passes == 1 and stage and stage.current_pass():
         advice = f"; raise {option(trace, 'budget')}, or shorten the epochs"
         yield (
@@ -83,6 +90,8 @@ def _about_steps(
         )
     for other in verdict.left_out:
         live, loop = live_bytes(other.samples), other.step_kind.loop
+        if climb and climb.step_kind == other.step_kind:
+            continue
         if len(live) > limit.MIN_STEPS and (gain := live[-1] - live[2]) >= limit.SIZEABLE:
             where = loop and f"in the loop at {os.path.basename(loop.file)}:{loop.line}"
             how = f"--loop {loop.line}" if loop else f"--step {other.step_kind.source}"

@@ -125,12 +125,26 @@ def describe_fault(trace: Trace, verdict: Verdict, fault: Fault) -> str:
                 f"{format_bytes(live)}: the rest is holes in malloc's heap, {size} after "
                 f"{plain['step'][-1]:,} steps"
             )
+        case "epoch":
+            outlook = describe_overflow(trace, verdict)
+            return f"{fault.counter} grows by {rate} a step, and {outlook}"
         case "copies":
             return (
                 f"copy-on-write in forked workers takes {rate} a step, and still did after "
                 f"{verdict.steps:,} steps"
             )
     return f"{_describe_growth(trace, verdict, fault)} {_MAY_BE_A_CACHE}"
+
+
+def describe_overflow(trace: Trace, verdict: Verdict) -> str:
+    climb, exhaustion = verdict.build_up, trace.ending.exhaustion
+    if exhaustion or not (climb and climb.overflows_in):
+        how = exhaustion.message if exhaustion else "would run out of memory"
+        return f"it {how} before the end of the pass could let that go"
+    return (
+        f"the whole pass would pile up about {format_bytes(climb.size)}, "
+        "which does not fit, even if its end lets that go"
+    )
 
 
 def _describe_growth(trace: Trace, verdict: Verdict, fault: Fault) -> str:

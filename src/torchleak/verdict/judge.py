@@ -10,6 +10,7 @@ from torchleak.trace.model import Series, Trace
 from torchleak.trace.outcomes import severity
 from torchleak.trace.steps import TRAINING, StepKind
 from torchleak.verdict import thresholds as limit
+from torchleak.verdict.build_up import as_fault, find_build_up, find_overflow
 from torchleak.verdict.detectors import find_shortfall
 from torchleak.verdict.model import Doubt, Fault, Verdict
 from torchleak.verdict.one_series import gravest_first, judge_series
@@ -73,7 +74,25 @@ def _judge_stage(trace: Trace, stage: Stage, everywhere: list[Stage]) -> Verdict
     verdict = replace(verdict, let_go=verdict.let_go or verdicts[main].let_go, left_out=(*phases,))
     if trace.policy.observer == "watch":
         return with_lasting_growth(trace, stage, verdict)
-    return _unless_it_is_set_up(trace, stage, verdict, everywhere)
+    # Passes that come with every step, as over a sequence, are a step's own work.
+    rare = [series for series in beside if series.passes <= max(2, main.steps / limit.MIN_STEPS)]
+    verdict = _unless_it_is_set_up(trace, stage, verdict, everywhere)
+    return _with_build_up(trace, verdict, [verdicts[series] for series in (main, *rare)])
+
+
+def _with_build_up(trace: Trace, verdict: Verdict, of_passes: list[Verdict]) -> Verdict:
+    """That its end would let the memory go is no excuse for a pass that cannot get there."""
+    for own in of_passes:
+        climb = find_overflow(trace, own)
+        if climb and climb.rate > (0 if trace.ending.exhaustion else trace.policy.tolerate or 0):
+            if own.series is verdict.series and climb.counter in verdict.growth:
+                return replace(verdict, build_up=climb)
+            faults = _each_once((as_fault(climb), *verdict.faults))
+            left_out = tuple(series for series in verdict.left_out if series is not own.series)
+            return replace(own, faults=faults, build_up=climb, left_out=left_out)
+    climbs = [] if verdict.faults else list(filter(None, map(find_build_up, of_passes)))
+    least = limit.LIKE_GAINS * max((climb.size for climb in climbs), default=0)
+    return replace(verdict, build_up=next((c for c in climbs if c.size >= least), None))
 
 
 def _without_fault(main: Verdict, around: list[Verdict]) -> Verdict:

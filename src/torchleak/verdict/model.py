@@ -19,6 +19,7 @@ class Fault:
         "steady",
         "passes",
         "jumps",
+        "epoch",
         "copies",
         "device_filled",
         "garbage",
@@ -31,7 +32,7 @@ class Fault:
     rate: float = 0.0
     """Per step, in the counter's own unit."""
     size: int = 0
-    """Bytes that are stranded, or in holes."""
+    """Bytes that are stranded, or in holes, or that a whole epoch would pile up."""
     detection_limit: float | None = None
 
     @property
@@ -98,6 +99,21 @@ class Plateau:
 
 
 @dataclass(frozen=True)
+class BuildUp:
+    """A steady climb within one pass."""
+
+    step_kind: StepKind
+    counter: str
+    rate: float
+    size: int
+    """At the end of the pass."""
+    first_step: int
+    last_step: int
+    overflows_in: int | None = None
+    """The steps of the whole pass, where that does not fit."""
+
+
+@dataclass(frozen=True)
 class Verdict:
     faults: tuple[Fault, ...] = ()
     """Gravest first."""
@@ -111,6 +127,8 @@ class Verdict:
     stranded: int | None = None
     let_go: int = 0
     """Bytes that build up in each pass, and are then freed."""
+    build_up: BuildUp | None = None
+    """One that does not fit; else, where there is no fault, the largest that was let go."""
     too_large: tuple[Allowance, ...] = ()
     """Containers whose limit is no excuse, since they would not fit."""
     process: ProcessTrace | None = None

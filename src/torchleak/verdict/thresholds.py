@@ -32,6 +32,8 @@ NOTABLE = 64 * MIB
 """Worth a remark though it is no fault; and growth enough to be blamed for a crash."""
 ENOUGH_TO_RUN_OUT = 1 * MIB
 """Less growth than this in all is not why an allocation failed."""
+SHARE_OF_WHAT_RAN_OUT = 0.25
+"""A pass that had piled up less of the memory in use is not why it ran out."""
 PILE_BYTES = 1 * GIB
 """Steady growth is followed no further than this."""
 
