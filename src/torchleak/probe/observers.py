@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import importlib
 import os
@@ -33,7 +34,7 @@ from torchleak.protocol.messages import (
     Stopped,
 )
 from torchleak.trace.steps import Identity, LoopProgress
-from torchleak.verdict.thresholds import MIN_STEPS
+from torchleak.verdict.thresholds import MIN_STEPS, WARM_UP_STEPS
 
 Release = Callable[[], object]
 
@@ -135,13 +136,22 @@ class Measurement(Observer):
         self._remarks = Remarks(())
         self._has_peak = False
         self._leftovers: tuple[str, ...] = ()
+        self._first_garbage: tuple[str, ...] = ()
+        self._is_in_first_steps = self._awaits_end = FOLDER_VARIABLE in os.environ  # a program
+        atexit.register(self._note_end, os.getpid())
 
     def tick(self, counter: StepCounter, release: Release | None = None) -> bool:
-        if counter.step_kind.source == "run" and counter.step == 0:  # before it is released
-            self._leftovers = load_by_name("explain.leftovers:notes_on_leftovers")(self.device)
+        is_run = counter.step_kind.source == "run"
+        if is_run:  # before it is released
+            self._note_leftovers()
         values = self._sampler.sample(counter, release)
+        if self._is_in_first_steps:
+            self._is_in_first_steps = not is_run and counter.step < WARM_UP_STEPS
+            self._first_garbage = load_by_name("explain.leftovers:notes_on_first_collections")(
+                has_ended=is_run, is_last=not self._is_in_first_steps
+            )
         if values is None:
-            return counter.step_kind.source == "loop" or not self.channel.is_stopping
+            return self._goes_on(counter.step_kind.source == "loop" or not self.channel.is_stopping)
         self.end_if_unmeasured()
         if counter.step <= MIN_STEPS and not self._has_peak:
             # Over a fixed count of steps, so that a leak's peak is comparable.
@@ -158,19 +168,39 @@ class Measurement(Observer):
             if reply.action == "census":
                 reply = self.channel.ask(CensusTaken(take_census(counter, reply.depth, self._host)))
         self._host.measured_apart = reply.measured_apart
-        return reply.action != "stop"
+        return self._goes_on(reply.action != "stop")
+
+    def _goes_on(self, does: bool) -> bool:
+        """What a program holds when it is stopped is not what it ends with."""
+        self._awaits_end &= does
+        return does
+
+    def _note_leftovers(self) -> None:
+        if self._awaits_end:
+            self._awaits_end = False
+            with contextlib.suppress(RuntimeError):  # a device that has failed raises again
+                self._leftovers = load_by_name("explain.leftovers:notes_on_leftovers")(self.device)
+
+    def _note_end(self, pid: int) -> None:
+        """A command's program exits by itself, and `finish` is not called."""
+        if pid == os.getpid():
+            with contextlib.suppress(Exception):
+                self._note_leftovers()
+                self._send_news()
 
     def finish(self, stopped: Stopped) -> NoReturn:
+        self._note_leftovers()
         self._send_news()
         self.channel.close(stopped)
 
     def notice(self, error: BaseException) -> None:
+        self._awaits_end = False
         self._send_news()
         if self.device.caches:
             self._send_segments(self._most_stranded)
 
     def _send_news(self) -> None:
-        notes = (*self._leftovers, *self._host.notes, *self.device.notes())
+        notes = (*self._leftovers, *self._first_garbage, *self._host.notes, *self.device.notes())
         remarks = Remarks(notes, {**self._host.details, **self.device.details()})
         if remarks != self._remarks:
             self._remarks = remarks

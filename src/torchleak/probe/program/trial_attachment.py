@@ -24,6 +24,7 @@ from torchleak.probe.observers import (
     Setting,
     announce_torch,
     identify_process,
+    load_by_name,
     open_observer,
     prepare_for,
 )
@@ -34,7 +35,7 @@ from torchleak.probe.program.loops import Loops
 from torchleak.probe.program.script import Script
 from torchleak.probe.sampler import StepCounter
 from torchleak.probe.watch.attachment import WatchAttachment
-from torchleak.protocol.jobs import Job, Program, Watch
+from torchleak.protocol.jobs import Job, Measure, Program, Watch
 from torchleak.protocol.messages import (
     Failed,
     Message,
@@ -88,6 +89,8 @@ class TrialAttachment(Attachment):
         # multiprocessing removes its folder only when a process exits in good order.
         after_import("multiprocessing.process", self._keep_temporary_files_with_the_job)
         prepare_for(self.job.task)
+        if isinstance(self.job.task, Measure):
+            load_by_name("explain.leftovers:watch_first_collections")(self.host)
 
     def _keep_temporary_files_with_the_job(self, processes: Any) -> None:
         processes.current_process()._config.setdefault("tempdir", self.folder)
