@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 import gc
+import traceback
+import weakref
 from functools import partial
+from typing import Any
 
 import torch
 
+from torchleak.probe.explain.carriers import find_sharers
 from torchleak.probe.explain.graph import Gain, ObjectGraph, Weight
 from torchleak.probe.explain.inspector import MarkedInspector
-from torchleak.probe.explain.letting_go import FreedBytes, Suspect, disarm_finalisers, let_go
+from torchleak.probe.explain.letting_go import (
+    FreedBytes,
+    Suspect,
+    detach_view,
+    disarm_finalisers,
+    let_go,
+)
 from torchleak.probe.explain.naming import chain_to
+from torchleak.probe.explain.roots import Root
 from torchleak.probe.explain.search import HolderSearch
 from torchleak.probe.explain.tallies import (
     MOST_TENSOR_KINDS,
@@ -20,15 +31,23 @@ from torchleak.probe.explain.tallies import (
     rising_counts,
     rising_tensors,
 )
-from torchleak.probe.objects import TensorKind, inspecting, is_tensor, live_tensors, tensor_kind
+from torchleak.probe.internals import variables_of
+from torchleak.probe.objects import (
+    TensorKind,
+    inspecting,
+    is_tensor,
+    live_tensors,
+    tensor_kind,
+)
 from torchleak.probe.observers import Release, Setting
+from torchleak.probe.program import skipped_like_importlib_bootstrap
 from torchleak.probe.sampler import StepCounter
 from torchleak.protocol.findings import Survey, Tensors, WeighedSurvey
 from torchleak.protocol.messages import Progress, Stopped
 
 # Each trial costs two full collections.
 _MOST_TRIALS = 12
-_MOST_SHARERS = 30
+_IN_WRAPPER = ("result", "args", "kwargs")
 
 
 class _ReleaseTrial:
@@ -36,12 +55,19 @@ class _ReleaseTrial:
 
     def __init__(self, graph: ObjectGraph, group: list[Gain]) -> None:
         self.suspects = [_suspect(graph, growth.index) for growth in group]
+        self.sharers: list[weakref.ref[Any]] = []
         whole = Weight(*map(sum, zip(*(graph.tree.weight(growth.index) for growth in group))))
         gain = Weight(*map(sum, zip(*(growth.per_step for growth in group))))
         # The share of the holder that one step adds. For an autograd graph it is counted in
         # nodes, since the bytes behind a node are only a lower bound.
         self._fraction = gain.nodes / whole.nodes if gain.nodes else gain.total / whole.total
         self._standing = max(0.0, whole.counted - gain.counted / self._fraction)
+
+    def let_go(self, roots: list[Root]) -> None:
+        let_go(self.suspects, roots)
+        # A view that a running call still has keeps its graph until its base has none.
+        for view in (sharer() for sharer in self.sharers):
+            detach_view(view)
 
     def per_step(self, freed: float) -> float:
         """Without what the holder had all along, such as a tensor's own data, if that went too."""
@@ -65,7 +91,9 @@ class HolderInspector(MarkedInspector):
         return super().tick(counter, release)
 
     def mark(self) -> None:
-        graph = self._search.take_census(self.marks[-1])
+        # In one census only, so that they are let go of but never taken for holders.
+        passing = _calls_under_way() if self.at_last_mark else []
+        graph = self._search.take_census(self.marks[-1], passing)
         self.channel.send(Progress())
         with inspecting():
             self._tallies.append(ObjectCounts(graph))
@@ -92,7 +120,7 @@ class HolderInspector(MarkedInspector):
         # Smallest first: memory with several holders comes free with the one that shows most of it.
         for holder, trial in reversed(list(zip(found.holders, trials))):
             before = _count_like(unowned)
-            freed = meter.freed_by(partial(let_go, trial.suspects, roots))
+            freed = meter.freed_by(partial(trial.let_go, roots))
             holder.freed = trial.per_step(freed.get(self.counter, 0))
             for row, had, has in zip(unowned, before, _count_like(unowned)):
                 if has < had / 2:
@@ -107,19 +135,22 @@ class HolderInspector(MarkedInspector):
         """What was found, each holder's trial, and the tensors that keep their graphs alive."""
         groups = self._search.groups(graph)
         holder_of = _holder_of(graph, {growth.index for group in groups for growth in group})
-        sharers = _sharers(graph, holder_of)
+        sharers = find_sharers(graph, holder_of)
         trials = [_ReleaseTrial(graph, group) for group in groups[:_MOST_TRIALS]]
         holders = [self._search.describe(graph, group) for group in groups]
         for holder, (first, *_) in zip(holders, groups):
-            holder.same_graph = [
-                chain_to(graph, i)[0] for i in sharers if sharers[i] == first.index
-            ]
+            same = {first.index, *(i for i in sharers if sharers[i] == first.index)}
+            same.remove(self._search.named_for(first))
+            named = (i for i in sorted(same) if graph.roots[graph.path(i)[0]].scope)
+            holder.same_graph = [chain_to(graph, index)[0] for index in named]
         found = Survey(
             holders,
             self._describe_tensors(graph, groups, holder_of),
             **rising_counts(self._tallies, self.marks),
             only_infers=self._only_infers(),
         )
+        for trial in trials:
+            trial.sharers = [weakref.ref(graph.objects[index]) for index in sharers]
         return found, trials, [_suspect(graph, index) for index in sharers]
 
     def _only_infers(self) -> bool:
@@ -149,15 +180,14 @@ def _holder_of(graph: ObjectGraph, holders: set[int]) -> dict[int, int]:
     return holder_of
 
 
-def _sharers(graph: ObjectGraph, holder_of: dict[int, int]) -> dict[int, int]:
-    """Tensors outside any holder whose autograd graphs run into a holder's, with that holder."""
-    reached = dict(holder_of)
-    sharers: dict[int, int] = {}
-    for index, others in graph.builds_on.items():  # oldest first
-        holder = next((reached[other] for other in others if other in reached), None)
-        if index not in reached and holder is not None and len(sharers) < _MOST_SHARERS:
-            reached[index] = sharers[index] = holder
-    return sharers
+def _calls_under_way() -> list[Root]:
+    """A step may end inside the wrapper of a call, whose result the program is yet to get."""
+    return [
+        Root(str(id(frame)), "library", {name: own.get(name) for name in _IN_WRAPPER}, frame=frame)
+        for frame, _ in traceback.walk_stack(None)
+        if frame.f_code.co_filename == skipped_like_importlib_bootstrap.__file__
+        for own in [variables_of(frame)]
+    ]
 
 
 def _count_like(rows: list[Tensors]) -> list[int]:

@@ -125,6 +125,15 @@ def _empty(item: Any) -> bool:
     return base is not None
 
 
+def detach_view(view: Any) -> None:
+    """It cannot be detached in place, but takes its history afresh once its base has changed."""
+    base = attribute(view, "_base")
+    with contextlib.suppress(RuntimeError), without_torch_overrides():
+        if base is not None and not base.requires_grad:
+            base.as_strided((0,), (1,)).zero_()  # a new version, with no byte written
+            attribute(view, "grad_fn")
+
+
 def _forget(referrer: Any, item: object) -> None:
     kind = type(referrer)
     if kind is CellType:

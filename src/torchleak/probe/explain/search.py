@@ -9,6 +9,7 @@ import re
 from collections import defaultdict
 from typing import Hashable, Iterator, Sequence
 
+from torchleak.probe.explain.carriers import Carriers
 from torchleak.probe.explain.graph import Gain, ObjectGraph, Weight, WeightTree
 from torchleak.probe.explain.keeping import open_watch
 from torchleak.probe.explain.naming import chain_to
@@ -30,23 +31,36 @@ class HolderSearch:
         self.steps: list[int] = []
         self._trees: list[WeightTree] = []
         self._lines: dict[Hashable, Frame] = {}
+        self._carriers: Carriers | None = None
+        self._carrier_of: dict[int, int] = {}
 
-    def take_census(self, step: int) -> ObjectGraph:
+    def take_census(self, step: int, more_roots: Sequence[Root] = ()) -> ObjectGraph:
         """Drop the graph before the next step: it keeps alive what the workload lets go of."""
         self._lines = self.watch.stop()
         with inspecting():
             collect()  # now that nothing is frozen
             found = find_roots()
-            found.roots += self._more_roots
+            found.roots += [*self._more_roots, *more_roots]
             graph = ObjectGraph(found)
             graph.weigh(self._counter)
         self.steps.append(step)
         self._trees.append(graph.tree)
+        if self._carriers:
+            with inspecting():
+                self._carrier_of = self._carriers.find(graph, self._growths()[:_MOST_WATCHED])
         return graph
 
     def watch_suspects(self, graph: ObjectGraph) -> None:
         if len(self._trees) == CENSUSES - 1:
-            self.watch.start(graph, self._growths()[:_MOST_WATCHED])
+            growths = self._growths()[:_MOST_WATCHED]
+            with inspecting():
+                self._carriers = Carriers(graph, growths)
+            rebound = (Gain(index, Weight(0, 0, 0), False) for index in self._carriers.candidates)
+            self.watch.start(graph, [*rebound, *growths])
+
+    def named_for(self, growth: Gain) -> int:
+        """The object that answers for the growth, which need not be the one that it counts for."""
+        return self._carrier_of.get(growth.index, growth.index)
 
     def groups(self, graph: ObjectGraph) -> list[list[Gain]]:
         """Largest first. The same attribute of each layer of a model is one holder."""
@@ -62,10 +76,10 @@ class HolderSearch:
             return [self.describe(graph, group) for group in self.groups(graph)]
 
     def describe(self, graph: ObjectGraph, group: list[Gain]) -> GrowingObject:
-        first = group[0]
+        first = group[0]._replace(index=self.named_for(group[0]))
         root = graph.roots[graph.path(first.index)[0]]
         example = graph.heaviest_within(first.index) if first.gains_entries else first.index
-        lines = (self._lines.get(graph.address(growth.index)) for growth in group)
+        lines = (self._lines.get(graph.address(self.named_for(growth))) for growth in group)
         return GrowingObject(
             kind="user" if graph.belongs_to_user(first.index) else "library",
             scope=root.scope,
