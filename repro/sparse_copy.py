@@ -13,7 +13,12 @@ import sys
 import torch
 
 VARIANTS = {
-    "sparse": {"role": "case", "about": "copy.copy of a new sparse tensor; both are dropped."},
+    "sparse": {
+        "role": "case",
+        "about": "copy.copy of a new sparse tensor; both are dropped.",
+        "workaround": "Copy a sparse tensor with .clone(), not copy.copy. After unpickling one, "
+        "call the private torch._utils._validate_loaded_sparse_tensors(), which empties the list.",
+    },
     "dense": {"role": "control", "about": "The tensor is dense."},
 }
 SIZES = {"quick": {"elements": 256}, "report": {"elements": 256}}

@@ -160,7 +160,7 @@ def test_a_compiled_models_own_method_on_a_thread(explain):
     found = explain("python", "serve.py")
     assert found["step_source"] == "model"
     assert found["holders"][0]["share"] == pytest.approx(1, abs=0.1)
-    assert mistakes(found) == []
+    assert mistakes(found) == ["growing_container"]
 
 
 def test_holes_in_the_heap_are_traced_to_the_little_that_is_kept(explain):

@@ -14,7 +14,7 @@ def assert_blamed(found, kind, *mistakes):
     assert found.sites[0].source.endswith("# site")
     assert 0.8 <= found.explained_share <= 1.2
     assert found.conclusion.kind == kind
-    assert [remedy.mistake for remedy in found.remedies] == list(mistakes)
+    assert [each.mistake for each in found.remedies if each.mistake != "known"] == list(mistakes)
 
 
 @pytest.mark.long
@@ -48,9 +48,51 @@ def test_a_recurrent_state_is_blamed_though_other_variables_share_its_graph(expl
     assert_blamed(found, "user", "kept_graph")
     (holder,) = found.holders
     assert holder.released
-    assert holder.source.startswith(holder.chain[0].partition("[")[0] + " = ")
+    assert holder.chain[0].startswith("state[") and holder.source.startswith("state = ")
     assert {"state[0]", "state[1]", "loss"} <= {holder.chain[0], *holder.same_graph}
     assert all(kind.chain for kind in found.tensors)
+
+
+@pytest.mark.long
+def test_a_state_that_a_models_call_is_still_returning_is_the_users(explained):
+    _, found = explained(
+        """
+        class Cell(torch.nn.Linear):
+            def forward(self, state):
+                wide = super().forward(state).tanh()  # site
+                return wide, wide[:, :64]
+        cell, state = Cell(64, 128), torch.ones(32, 64)
+        for _ in range(1000):
+            output, state = cell(state)
+    """,
+        steps=40,
+    )
+    assert_blamed(found, "user", "no_grad", "kept_graph")
+    assert (found.holders[0].chain[0], found.holders[0].same_graph) == ("state", ["output"])
+    assert "state = state.detach()" in found.remedies[1].advice
+
+
+@pytest.mark.long
+def test_outputs_that_validation_lets_go_are_explained_though_nothing_leaks(explained):
+    record, found = explained(
+        """
+        model = torch.nn.Linear(64, 64)
+        for epoch in range(1000):
+            for batch in range(20):
+                model(torch.ones(2, 64)).sum().backward()
+            outputs = []
+            for batch in range(30):
+                with torch.no_grad():
+                    output = model(torch.ones(256, 64))  # site
+                outputs.append(output)
+            del outputs
+    """,
+        steps=45,
+    )
+    assert record.verdict in ("clean", "bounded")
+    assert_blamed(found, "user", "growing_container")
+    assert found.conclusion.summary.startswith("Nothing leaks")
+    assert found.holders[0].source == "outputs.append(output)"
 
 
 @pytest.mark.long
@@ -67,7 +109,7 @@ def test_a_full_cache_and_frozen_untracked_objects_do_not_mislead(explained, tmp
             sibling.note()
             gc.freeze()
     """)
-    assert_blamed(found, "user")
+    assert_blamed(found, "user", "growing_container")
     assert [holder.chain for holder in found.holders] == [["sibling.seen", "dict", "ndarray"]]
     assert (found.holders[0].file, found.holders[0].line) == (str(tmp_path / "sibling.py"), 4)
     assert not any("ring" in site.source for site in found.sites)
@@ -84,7 +126,7 @@ def test_hooks_in_a_librarys_table_and_a_lost_reference_are_mixed_evidence(expla
             register_module_forward_hook(lambda *_: table)
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(torch.ones(4000)))
     """)
-    assert_blamed(found, "mixed", "hooks")
+    assert_blamed(found, "mixed", "hooks", "native")
     assert found.conclusion.shares == pytest.approx({"library": 0.6, "native": 0.4}, abs=0.05)
     assert found.holders[0].chain[0] == "torch.nn.modules.module._global_forward_hooks"
     assert found.holders[0].source.startswith("register_module_forward_hook(")
@@ -102,7 +144,7 @@ def test_a_cycle_is_traced_with_the_collector_off(explained):
             Router()
     """)
     assert record.verdict == "cycle"
-    assert_blamed(found, "cycle")
+    assert_blamed(found, "cycle", "cycle")
     assert found.cycles[0].loop == "Router.handler.__self__"
     assert found.tensors[0].chain == ["Router.routes", "Tensor"]
 
@@ -138,6 +180,7 @@ def test_jit_constants_are_native(explained):
         steps=12,
     )
     assert_blamed(found, "native", "jit_constants")
+    assert [(leak.scenario, leak.fixed) for leak in found.known] == [("jit_freeze", None)]
 
 
 @pytest.mark.long
@@ -154,7 +197,7 @@ def test_kept_mappings_and_their_descriptors(explained):
     """
     record, found = explained(source, undoing=(undoing := Undoing()))
     assert record.counter == "mapped"
-    assert_blamed(found, "user")
+    assert_blamed(found, "user", "growing_container")
     assert found.holders[0].released
     assert undoing.undone == [], "letting go must not call the workload's methods"
     assert any("/dev/shm" in line for line in found.conclusion.evidence)
@@ -215,7 +258,8 @@ def test_a_list_of_activations_on_a_device(explained):
         """,
         device="nullcuda",
     )
-    assert_blamed(found, "user")
+    assert_blamed(found, "user", "growing_container")
+    assert ".cpu()" in found.remedies[0].advice
     (kind,) = found.tensors
     assert (kind.shape, kind.device) == ((64, 512), "cuda:0")
     assert kind.chain == ["history", "list", "Tensor"]
@@ -237,6 +281,6 @@ def test_fragmentation_names_what_pins_the_segment(explained, then):
         capacity=4 << 30,
     )
     assert record.verdict == "fragmentation"
-    assert_blamed(found, "fragmentation")
+    assert_blamed(found, "fragmentation", "pinned_segments")
     assert found.sites[0].stranded_bytes == record.stranded_bytes
     assert found.tensors[0].shape == (1 << 24,)

@@ -1,9 +1,8 @@
-"""Weighs the evidence and says who holds the memory, and what the usual remedy is."""
+"""Weighs the evidence and says who holds the memory."""
 
-import re
 from collections.abc import Mapping, Sequence
 
-from torchleak.explain.model import Conclusion, Kind, LeakHolder, LeakSite, Remedy
+from torchleak.explain.model import Conclusion, Kind, LeakHolder, LeakSite
 from torchleak.protocol.findings import Cycle, Survey, Tensors
 from torchleak.records.model import Record
 from torchleak.support.units import format_bytes
@@ -18,21 +17,6 @@ _HELD = {
     "library": "by a module-level object in a library",
     "native": "natively, with no Python owner",
 }
-_ADVICE = {
-    "no_grad": "The model runs with autograd on, but no gradient is taken, so each kept result "
-    "keeps its activations: run it under torch.no_grad() or torch.inference_mode().",
-    "kept_graph": "A tensor is kept with its autograd graph: keep loss.item() or "
-    "tensor.detach() instead.",
-    "create_graph": "backward(create_graph=True) ties a leaf to its gradient's graph: use "
-    "torch.autograd.grad, or set .grad = None after each step.",
-    "hooks": "A hook is registered on every step and never removed: register it once, or call "
-    ".remove() on its handle.",
-    "autocast": "An autocast region stays open across steps and caches every cast: enter it inside "
-    "the step, or pass cache_enabled=False.",
-    "jit_constants": "TorchScript keeps every compiled graph, and the tensors that trace or freeze "
-    "made its constants: compile once and reuse the result, or compile in a subprocess.",
-}
-_HOOK_TABLE = re.compile(r"\._\w*hooks\w*$")
 
 
 def measured_rate(record: Record) -> float:
@@ -116,30 +100,15 @@ def conclude_holes(kept: Conclusion | None) -> Conclusion:
     return Conclusion("fragmentation", summary, [kept.summary, *kept.evidence], kept.shares)
 
 
+def conclude_build_up(size: int, held: Conclusion) -> Conclusion:
+    summary = f"Nothing leaks, but {format_bytes(size)} builds up in a pass before it is let go."
+    return Conclusion(held.kind, f"{summary} {held.summary}", held.evidence, held.shares)
+
+
 def conclude_without_fault(record: Record) -> Conclusion:
     if record.has_value:
         return Conclusion("none", "No culprit: nothing accumulates from step to step.")
     return Conclusion("unknown", "Nothing to explain without a verdict.")
-
-
-def find_remedies(
-    census: Survey, holders: Sequence[LeakHolder], conclusion: Conclusion, rate: float
-) -> list[Remedy]:
-    """Only for the mistakes that were seen."""
-    native = conclusion.shares.get("native", 0) >= SIZEABLE_SHARE
-    graphs = [h.chain[0] for h in holders if h.graph_nodes_per_step and h.share >= SIZEABLE_SHARE]
-    gradients = [name for name in graphs if name.endswith(".grad")]
-    symptoms = census.symptoms
-    seen = {
-        "no_grad": graphs and census.only_infers,
-        "kept_graph": len(graphs) > len(gradients),
-        "create_graph": gradients or "gradients_with_graph" in symptoms,
-        # Of any size: a hook is small, but what it does on every later call need not be.
-        "hooks": any(_HOOK_TABLE.search(row.chain[0]) for row in census.holders),
-        "autocast": census.autocast_cache >= SIZEABLE_SHARE * rate,
-        "jit_constants": native and "jit_functions" in symptoms,
-    }
-    return [Remedy(mistake, _ADVICE[mistake]) for mistake in seen if seen[mistake]]
 
 
 def format_chain(chain: Sequence[str]) -> str:

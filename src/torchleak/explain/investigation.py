@@ -1,19 +1,19 @@
 """Runs a workload again, once for each kind of evidence, after an untraced run gave the verdict."""
 
 import dataclasses
-from typing import Any
 
 import msgspec
 
 from torchleak.explain import conclusion as conclude
+from torchleak.explain import known, remedies
 from torchleak.explain.model import Conclusion, Explanation, LeakSite, Stack
-from torchleak.explain.plan import census_marks, last_marks, plan_marks, troughs_of
-from torchleak.explain.rerun import Inspecting, inspecting
+from torchleak.explain.plan import census_marks, last_marks, marks_within, plan_marks, troughs_of
+from torchleak.explain.rerun import Inspecting, inspecting, judged_process
 from torchleak.explain.sites import growing_sites, pinning_sites
 from torchleak.measuring.failures import why_it_failed
 from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.request import Request
-from torchleak.measuring.results import Result, Subject
+from torchleak.measuring.results import Result
 from torchleak.measuring.runner import M
 from torchleak.protocol.findings import AllocationTrace, Cycles, Pins, ReachedStep, Survey
 from torchleak.protocol.inspections import Inspect, Inspection
@@ -23,9 +23,12 @@ from torchleak.support.progress import log
 from torchleak.support.units import format_bytes
 from torchleak.trace.counters import BYTE_COUNTERS
 from torchleak.trace.outcomes import FAULTS
+from torchleak.verdict.judge import judge
+from torchleak.verdict.model import BuildUp
 from torchleak.verdict.thresholds import CYCLE_BYTES, MIN_STEPS
 from torchleak.verdict.trend import late_rate
 
+_HEALTHY = ("clean", "bounded")
 _HOST_COUNTERS = ("heap", "mapped", "resident")
 _UNTRACEABLE = {
     "children": "the growth is in child processes, which are not traced; if they are a "
@@ -45,11 +48,35 @@ _PATIENCE_FOR_PASSES = 5
 
 def explain(request: Request, measurer: Measurer, result: Result) -> Explanation:
     """Whatever cannot be found out is listed in `missing`; the verdict stands regardless."""
-    if result.record.verdict not in FAULTS:
-        return Explanation(conclusion=conclude.conclude_without_fault(result.record))
-    if (result.record.verdict, result.record.counter) == ("fragmentation", "resident"):
-        return _explain_holes(request, measurer, result)
-    return _Investigation(request, measurer, result, result.record).run()
+    record, verdict = result.record, judge(result.trace) if result.trace else None
+    if verdict and verdict.build_up and (verdict.evidence == "epoch" or record.verdict in _HEALTHY):
+        found = _explain_build_up(request, measurer, result, verdict.build_up)
+    elif record.verdict not in FAULTS:
+        return Explanation(conclusion=conclude.conclude_without_fault(record))
+    elif (record.verdict, record.counter) == ("fragmentation", "resident"):
+        found = _explain_holes(request, measurer, result)
+        found.remedies.insert(0, remedies.remedy("heap_holes"))
+    else:
+        found = _Investigation(request, measurer, result, record).run()
+    found.remedies = found.remedies or [remedies.without_a_holder(record)]
+    return found
+
+
+def _explain_build_up(
+    request: Request, measurer: Measurer, result: Result, climb: BuildUp
+) -> Explanation:
+    """Within one pass it is traced as a leak."""
+    assert result.subject is not None
+    rate = round(climb.rate)
+    growing = msgspec.structs.replace(
+        result.record, verdict="leak", counter=climb.counter, bytes_per_step=rate, growth={}
+    )
+    subject = dataclasses.replace(result.subject, step_kind=climb.step_kind)
+    result = dataclasses.replace(result, subject=subject)
+    found = _Investigation(request, measurer, result, growing, marks_within(climb)).run()
+    if not climb.overflows_in:
+        found.conclusion = conclude.conclude_build_up(climb.size, found.conclusion)
+    return found
 
 
 def _explain_holes(request: Request, measurer: Measurer, result: Result) -> Explanation:
@@ -66,23 +93,18 @@ def _explain_holes(request: Request, measurer: Measurer, result: Result) -> Expl
     return found
 
 
-def _judged_process(record: Record, subject: Subject) -> tuple[dict[str, Any] | None, int]:
-    """Its entry in `processes`, and how many programs a shell ran before it."""
-    processes = record.details.get("processes", [])
-    own = {"rank": subject.process.rank, "verdict": record.verdict, "steps": record.steps}
-    own["bytes_per_step"] = record.bytes_per_step
-    for index, process in enumerate(processes):
-        if process.items() >= own.items():
-            is_main = [each["role"] == "main" for each in processes[: index + 1]]
-            return process, sum(is_main) - 1 if is_main[-1] else 0
-    return None, 0
-
-
 class _Investigation:
     def __init__(
-        self, request: Request, measurer: Measurer, result: Result, record: Record
+        self,
+        request: Request,
+        measurer: Measurer,
+        result: Result,
+        record: Record,
+        marks: list[int] | None = None,
     ) -> None:
-        """`record` is the fault to trace."""
+        """`record` is the fault to trace. `marks` are the steps that show it, if not all do."""
+        self._marks = marks
+        self._frames: dict[Inspection, set[str]] = {}
         assert result.subject is not None
         self._measurer, self._subject = measurer, result.subject
         self._request = dataclasses.replace(request, size=result.record.size)
@@ -91,8 +113,10 @@ class _Investigation:
         self._counter = record.counter or ""
         self._cycle = record.verdict == "cycle"
         self._rate = conclude.measured_rate(record)
-        self._in_passes = bool(troughs_of(result.samples)) or result.record.steps < MIN_STEPS
-        process, self._earlier_programs = _judged_process(result.record, self._subject)
+        self._in_passes = (
+            bool(marks or troughs_of(result.samples)) or result.record.steps < MIN_STEPS
+        )
+        process, self._earlier_programs = judged_process(result.record, self._subject)
         self._found = Explanation(
             conclusion=Conclusion("unknown", "The holder was not found."),
             process=process,
@@ -102,12 +126,27 @@ class _Investigation:
         if self._record.verdict == "fragmentation":
             self._find_pins()
         else:
-            marks = plan_marks(self._samples, self._counter, self._rate, cycle=self._cycle)
+            marks = self._marks or plan_marks(
+                self._samples, self._counter, self._rate, cycle=self._cycle
+            )
             self._find_sites(marks)
             log.info("Looking for what holds it")
             find = self._find_cycles if self._cycle else self._find_holders
             find(census_marks(marks))
+            self._recognise(marks)
         return self._found
+
+    def _recognise(self, marks: list[int]) -> None:
+        found, record = self._found, self._record
+        if self._marks or not record.torch or not known.could_be_known(found):
+            return
+        if "host_trace" not in self._frames and self._counter == "device_allocated":
+            log.info("Looking at the host's side of it, whose stacks have C++ frames")
+            trace = self._rerun("host_trace", marks).last(AllocationTrace)
+            self._frames["host_trace"] = known.growing_frames(trace) if trace else set()
+        frames = set().union(*self._frames.values())
+        found.known = known.recognise(found, frames, record.verdict, record.torch)
+        found.remedies = remedies.with_known(found.remedies, found.known)
 
     def _traceable(self) -> dict[str, float]:
         """Growth per step of the counters that get sites."""
@@ -132,7 +171,7 @@ class _Investigation:
         }
         for module, measured in tracers.items():
             traced = self._trace(module, marks, measured) if measured else None
-            late = troughs_of(self._samples)[-3:] or last_marks(self._record.steps)
+            late = self._marks or troughs_of(self._samples)[-3:] or last_marks(self._record.steps)
             if traced and self._share(traced[0]) > _TOO_MUCH and late[-1] > marks[-1]:
                 # A cache that was filled before tracing began frees blocks that have no stack.
                 traced = self._trace(module, late, measured) or traced
@@ -149,6 +188,7 @@ class _Investigation:
         log.info(f"Tracing {' and '.join(measured)} over steps {marks[0]:,} to {marks[-1]:,}")
         topic = f"The sites of {'host' if module == 'host_trace' else 'device'} memory"
         trace = self._inspect(topic, module, marks, AllocationTrace)
+        self._frames[module] = known.growing_frames(trace) if trace else set()
         return growing_sites(trace, measured, self._request.target) if trace else None
 
     def _share(self, sites: list[LeakSite]) -> float:
@@ -175,10 +215,11 @@ class _Investigation:
             found.tensors = census.tensors
             found.holders = conclude.read_holders(census, record, self._request.target)
             found.conclusion = conclude.conclude_leak(record, census, found.holders, found.tensors)
-            found.remedies = conclude.find_remedies(
-                census, found.holders, found.conclusion, self._rate
+            found.remedies = remedies.for_leak(
+                record, census, found.holders, found.conclusion, self._rate
             )
-            self._note_garbage()
+            if not self._marks:
+                self._note_garbage()
 
     def _note_garbage(self) -> None:
         steps = self._samples["step"]
@@ -199,6 +240,7 @@ class _Investigation:
                 cycle for cycle in cycles[1:] if cycle.bytes_per_step >= self._rate / 20
             ]
         self._found.conclusion = conclude.conclude_cycle(self._record, self._found.cycles)
+        self._found.remedies = [remedies.for_cycle(self._found.cycles)]
 
     def _find_pins(self) -> None:
         found, measured = self._found, self._record.stranded_bytes or 1
@@ -214,6 +256,7 @@ class _Investigation:
             pins = sorted(done.tensors, key=lambda pin: -pin[0])
             found.tensors = [tensor for stranded, tensor in pins if stranded >= measured / 100]
         found.conclusion = conclude.conclude_fragmentation(found.sites)
+        found.remedies = [remedies.for_pins(self._record)]
 
     def _rerun(self, what: Inspection, marks: list[int]) -> Inspecting:
         subject = self._subject

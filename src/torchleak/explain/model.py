@@ -69,6 +69,14 @@ class Remedy(msgspec.Struct):
     advice: str
 
 
+class KnownLeak(msgspec.Struct):
+    scenario: str
+    title: str
+    fixed: str | None
+    """The first later release that was measured without it."""
+    workaround: str
+
+
 class Explanation(msgspec.Struct, kw_only=True):
     conclusion: Conclusion
     process: dict[str, Any] | None = None
@@ -78,6 +86,7 @@ class Explanation(msgspec.Struct, kw_only=True):
     tensors: list[Tensors] = []
     holders: list[LeakHolder] = []
     cycles: list[Cycle] = []
+    known: list[KnownLeak] = []
     remedies: list[Remedy] = []
     missing: list[str] = []
     """What could not be found out, and why."""

@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 
 from torchleak.support.units import KIB, MIB
 from torchleak.trace.counters import BYTE_COUNTERS, Samples
+from torchleak.verdict.model import BuildUp
 from torchleak.verdict.thresholds import WARM_UP_STEPS
 
 WINDOWS = 4
@@ -44,6 +45,13 @@ def plan_marks(samples: Samples, counter: str, rate: float, *, cycle: bool = Fal
         if start > WARM_UP_STEPS and start + WINDOWS * stride <= end
     ]
     return _earliest_steady(plans, steps, values, rate) or last_marks(end)
+
+
+def marks_within(climb: BuildUp) -> list[int]:
+    """Early in the pass, after its first steps have replaced what the last one left."""
+    first = climb.first_step + WARM_UP_STEPS
+    stride = min(_WANTED_STEPS, (climb.last_step - first) // WINDOWS, _MOST_BYTES // climb.rate)
+    return list(range(first, climb.last_step + 1, max(1, int(stride))))[: WINDOWS + 1]
 
 
 def troughs_of(samples: Samples) -> list[int]:

@@ -2,15 +2,18 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 from torchleak.environments.cache import use_extras
 from torchleak.environments.interpreter import Interpreter
 from torchleak.measuring.request import Request
+from torchleak.measuring.results import Subject
 from torchleak.measuring.runner import Runner, StopRule
 from torchleak.protocol.findings import ReachedStep
 from torchleak.protocol.inspections import MayInspect, MemrayLocation, MemrayWanted
 from torchleak.protocol.jobs import Reply
 from torchleak.protocol.messages import Final, Message, Stopped
+from torchleak.records.model import Record
 from torchleak.support.errors import Unavailable
 
 MEMRAY = "memray>=1.11"
@@ -57,3 +60,15 @@ Inspecting = Runner[InspectionRule]
 def inspecting(request: Request, *, repeats: bool = False, earlier: int = 0) -> Inspecting:
     request = dataclasses.replace(request, timeout=max(request.step_timeout, _LEAST_TIMEOUT))
     return Runner(request, InspectionRule(earlier), repeats=repeats)
+
+
+def judged_process(record: Record, subject: Subject) -> tuple[dict[str, Any] | None, int]:
+    """Its entry in `processes`, and how many programs a shell ran before it."""
+    processes = record.details.get("processes", [])
+    own = {"rank": subject.process.rank, "verdict": record.verdict, "steps": record.steps}
+    own["bytes_per_step"] = record.bytes_per_step
+    for index, process in enumerate(processes):
+        if process.items() >= own.items():
+            is_main = [each["role"] == "main" for each in processes[: index + 1]]
+            return process, sum(is_main) - 1 if is_main[-1] else 0
+    return None, 0

@@ -72,6 +72,17 @@ def keeping_text(holder: LeakHolder) -> str:
     return f"Kept at {place(holder.file or '', holder.line or 0)}, in {holder.chain[0]}"
 
 
+def keeps_it_too(site: LeakSite, explanation: Explanation) -> bool:
+    return any((site.file, site.line) == (h.file, h.line) for h in with_lines(explanation))
+
+
+def allocating_text(site: LeakSite, explanation: Explanation) -> str:
+    made = f"{site.share:.0%} of it is made at {place(site.file, site.line)}"
+    if keeps_it_too(site, explanation):
+        return f"{made}, the same line."
+    return f"{made}, which does not keep it:" if with_lines(explanation) else f"{made}:"
+
+
 def pins_segments(record: Record) -> bool:
     return record.verdict == "fragmentation" and record.counter != "resident"
 

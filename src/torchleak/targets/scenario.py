@@ -183,6 +183,7 @@ def _variant(entry: Any) -> Variant:
         figure=figure if figure in ("peak", "time") else "leak",
         belongs_to=_names(fields.get("for", ())),
         warning=str(fields.get("warning", "")),
+        workaround=str(fields.get("workaround", "")),
     )
 
 

@@ -27,6 +27,8 @@ class Variant:
     """The cases that a control or a workaround is for. Empty means all."""
     warning: str = ""
     """What can go wrong for someone who copies it."""
+    workaround: str = ""
+    """Of a case: what `explain` advises for a program with that leak, where no variant shows it."""
 
 
 @dataclass(frozen=True)
