@@ -16,7 +16,7 @@ VARIANTS = {
     "sparse": {
         "role": "case",
         "about": "copy.copy of a new sparse tensor; both are dropped.",
-        "workaround": "Copy a sparse tensor with .clone(), not copy.copy. After unpickling one, "
+        "workaround": "Copy a sparse tensor with .clone(), not copy.copy. Or, after copying, "
         "call the private torch._utils._validate_loaded_sparse_tensors(), which empties the list.",
     },
     "dense": {"role": "control", "about": "The tensor is dense."},
