@@ -32,7 +32,7 @@ from torchleak.measuring.turns import time_in_turns
 from torchleak.releases.spec import parse_version
 from torchleak.targets.catalogue import catalogue, catalogued
 
-ROUNDS = 7
+ROUNDS, ASV_ROUNDS = 7, 3
 QUICK_SCENARIO = "dlpack_empty_tensor"
 # On cpu each variant has these benchmarks with a value. Each would be a process under asv's spawn.
 BENCHMARKS: dict[str, Callable[[Measurer, Request], object]] = {
@@ -44,8 +44,6 @@ BENCHMARKS: dict[str, Callable[[Measurer, Request], object]] = {
 ASV_COMMANDS = (
     f"run 2.8.0 --bench {QUICK_SCENARIO}.track_leaked --skip-existing",
     "compare v2.8.0 v2.9.0",
-    "show v2.8.0",
-    "check",
 )
 PR_SET_CHILD_SUBREAPER = 36
 
@@ -154,10 +152,12 @@ def show_costs(what: str, commits: Sequence[str], costs: Sequence[Cost]) -> None
 
 
 def asv_commands(commits: Sequence[str], scratch: Path) -> None:
-    """The commits take turns. The first round, in which `run` does measure, is left out."""
+    """The commits take turns. `run` has nothing left to measure after its first time."""
     clones = [check_out(commit, scratch) for commit in commits]
+    for clone in clones:
+        cost_in(clone, f"asv {ASV_COMMANDS[0]}")
     for command in (f"asv {each}" for each in ASV_COMMANDS):
-        _, *rounds = ([cost_in(clone, command) for clone in clones] for _ in range(ROUNDS + 1))
+        rounds = ([cost_in(clone, command) for clone in clones] for _ in range(ASV_ROUNDS))
         sides = (zip(*costs, strict=True) for costs in zip(*rounds, strict=True))
         show_costs(command, commits, [Cost(*map(statistics.median, side)) for side in sides])
 

@@ -32,13 +32,13 @@ _COLUMNS = ("result", "params", "version", "started_at", *(f"stats_{name}" for n
 _FILE_FORMAT = 2
 
 
-def export_results(results: Path) -> None:
-    """Bring benchmarks.json and every machine's asv files up to date. Needs no torch."""
+def export_results(results: Path, only: str | None = None) -> None:
+    """Bring benchmarks.json and the asv files of every machine, or of `only` one, up to date."""
     refuse_foreign(results)
     store, suite = RecordStore(results), Suite()
     write_listing(results, suite.listing.values())
     for machine in store.machines():
-        if any(map(is_release, store.releases(machine))):
+        if only in (None, machine) and any(map(is_release, store.releases(machine))):
             with store.lock(machine):
                 store.repair(machine)
                 entries = [e for e in stored_entries(store, machine) if is_release(e.torch or "")]

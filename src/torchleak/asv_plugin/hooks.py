@@ -26,6 +26,7 @@ from asv.commands.rm import Rm
 from asv.commands.run import Run
 from asv.commands.show import Show
 from asv.commands.update import Update
+from asv.graph import GraphSet
 from asv.machine import Machine
 from asv.repo import get_repo
 from asv.util import UserError
@@ -33,6 +34,7 @@ from asv_runner.console import color_print
 
 from torchleak.asv_plugin.export import result_name, stored_entries
 from torchleak.asv_plugin.history import release_of
+from torchleak.asv_plugin.overviews import detect_own_steps
 from torchleak.asv_plugin.publisher import finish_pages, refuse_foreign_pages, site_around
 from torchleak.asv_plugin.workspace import Place, Workspace, list_packages
 from torchleak.records.hardware import read_description
@@ -55,6 +57,7 @@ def install_hooks() -> None:
     for handler in logging.getLogger().handlers:  # asv's own, which torchleak's progress reaches
         handler.addFilter(_as_plain_text)
     Machine.load = staticmethod(_named_machine)
+    GraphSet.detect_steps = detect_own_steps
     # A tag is whole: asv would cut it short, and take a release's for the start of a build's.
     asv_results.get_filename = lambda machine, *rest: os.path.join(machine, result_name(*rest))
     asv_results.get_result_hash_from_prefix = lambda folder, machine, tag: tag
@@ -100,10 +103,14 @@ def _wrap(command: Any, around: Callable[[AsvCommand, Any, Namespace], int | Non
 
 
 @contextmanager
-def _in_workspace(conf: Any, holds: Callable[[str], bool]) -> Iterator[Workspace]:
+def _in_workspace(
+    conf: Any, holds: Callable[[str], bool], names: list[str] | None = None
+) -> Iterator[Workspace]:
+    """With the records of the machines that have these `names`, or of all."""
     results = Path(conf.results_dir)
     store = RecordStore(results)
-    stored = {name: stored_entries(store, name) for name in store.machines()}
+    names = store.machines() if names is None else names
+    stored = {name: stored_entries(store, name) for name in names}
     machines = {n: (read_description(results / n) or {}, own) for n, own in stored.items() if own}
     with tempfile.TemporaryDirectory() as scratch, patch.object(conf, "results_dir", scratch):
         yield Workspace(Path(scratch), machines, results, holds=holds)
@@ -117,7 +124,7 @@ def _check(stock: AsvCommand, conf: Any, arguments: Namespace) -> int | None:
     from torchleak.asv_plugin.discovery import Discovery  # slow, and not needed to read results
 
     discovery = patch.object(Benchmarks, "_disc_benchmarks", Discovery())
-    with _in_workspace(conf, lambda version: False), discovery:
+    with _in_workspace(conf, lambda version: False, []), discovery:
         return stock()
 
 
@@ -129,7 +136,8 @@ def _measure(stock: AsvCommand, conf: Any, arguments: Namespace) -> int | None:
     take_interpreters_as_builds(arguments)
     results = Path(conf.results_dir).absolute()
     needs_all = getattr(arguments, "range", None) in ("EXISTING", "NEW")
-    with _in_workspace(conf, lambda version: needs_all and is_release(version)) as workspace:
+    names = None if needs_all else [machine_name(arguments.machine)]
+    with _in_workspace(conf, lambda release: needs_all and is_release(release), names) as workspace:
         status = Measuring(arguments, results, workspace).run(stock)
     if hasattr(arguments, "base"):
         _note_other_packages(workspace, machine_name(arguments.machine))

@@ -79,7 +79,7 @@ class Measuring:
                 self._archive.history.refuse_foreign(self._archive.machine)
                 # Until there are records, this file alone shows that the folder is torchleak's.
                 write_listing(self._results, [each.describe() for each in benchmarks()])
-                held.callback(export_results, self._results)
+                held.callback(export_results, self._results, self._archive.machine)
             held.enter_context(patch("asv.results.compute_stats", stats_of_result))
             held.enter_context(patch.object(Results, "save", save))
             held.enter_context(patch("asv.runner.get_spawner", self._spawner))

@@ -8,15 +8,24 @@ from pathlib import Path
 from typing import Any
 
 from asv.config import Config
-from asv.graph import Graph
+from asv.graph import Graph, GraphSet
 from asv.util import write_json
 
 from torchleak.asv_plugin.levels import steps_of
 from torchleak.asv_plugin.lines import GraphLine
-from torchleak.asv_plugin.suite import Benchmark
+from torchleak.asv_plugin.suite import Benchmark, benchmarks
 from torchleak.measuring.request import Request
 from torchleak.support.estimate import LEAST_CHANGE
 from torchleak.targets.target import Variant
+
+
+def detect_own_steps(graphs: GraphSet, pool: Any = None, dots: Any = None) -> None:
+    """asv's slow fit, for the user's own benchmarks alone. `replace_steps` does the others."""
+    scenarios = {benchmark.name for benchmark in benchmarks()}
+    for _, graph in graphs:
+        if graph.benchmark_name in scenarios:
+            graph._steps = [[] for _ in range(graph.n_series or 1)]
+        graph.get_steps()
 
 
 def replace_steps(conf: Config, benchmark: Benchmark, lines: Sequence[GraphLine]) -> None:

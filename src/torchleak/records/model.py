@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from operator import attrgetter
 from statistics import median
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
@@ -34,6 +35,9 @@ class Key(NamedTuple):
     size: str
 
 
+_KEY_FIELDS = attrgetter(*Key._fields)
+
+
 class Entry(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=True, tag_field="kind"):
     format: int
     method: int
@@ -56,7 +60,7 @@ class Entry(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=True, tag_f
 
     @property
     def key(self) -> Key:
-        return Key._make(getattr(self, name) for name in Key._fields)
+        return Key._make(_KEY_FIELDS(self))
 
     @property
     def is_standard(self) -> bool:

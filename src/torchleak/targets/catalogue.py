@@ -27,7 +27,9 @@ def catalogue_paths() -> dict[str, Path]:
 
 
 def catalogue() -> list[Target]:
-    return [catalogued(name) for name in catalogue_paths()]
+    return [
+        _read(path, path.read_text(encoding="utf-8-sig")) for path in catalogue_paths().values()
+    ]
 
 
 def catalogued(name: str) -> Target:
