@@ -34,6 +34,7 @@ from torchleak.sweep.plan import (
 )
 from torchleak.sweep.runner import SweepOptions, sweep
 from torchleak.sweep.slurm.settings import parse_setting
+from torchleak.targets.catalogue import IMPORT_TORCH
 from torchleak.targets.target import DEVICES
 from torchleak.trace.model import Limits
 
@@ -212,6 +213,8 @@ def _read_scope(options: argparse.Namespace) -> Scope:
     if _is_bare_run(options):
         # A first run should take minutes, and each leak is followed for up to its whole budget.
         targets = [target for target in targets if target.timed]
+        if not (options.time_all or options.timings_only):  # the import is the slowest to time
+            targets = [target for target in targets if target is not IMPORT_TORCH]
     devices = list(dict.fromkeys(options.devices))
     if devices and not any(target.role_on(device) for target in targets for device in devices):
         raise UsageError(

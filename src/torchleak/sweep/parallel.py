@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed, wait
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
@@ -13,8 +13,9 @@ from torchleak.measuring.measurer import Measurer, Torch
 from torchleak.measuring.process_tree import default_memory_cap
 from torchleak.measuring.request import Request
 from torchleak.measuring.results import Result
-from torchleak.records.model import Record
+from torchleak.records.model import Key, Record
 from torchleak.support.units import GIB
+from torchleak.sweep.known_leaks import confirm_or_judge
 
 # torch, its warm servers, and the 1 GiB that a leak may pile up.
 MEMORY_PER_JOB = 3 * GIB
@@ -44,24 +45,27 @@ def default_jobs() -> int:
 
 
 def judge_all(
-    release: Torch, requests: Sequence[Request], jobs: int
+    release: Torch,
+    requests: Sequence[Request],
+    jobs: int,
+    known: Mapping[Key, Record] | None = None,
 ) -> Generator[Record, None, None]:
-    """The records in the order in which they finish."""
+    """The records in the order in which they finish. The `known` leaks are only confirmed."""
     alone = [request for request in requests if request.device in _ONE_AT_A_TIME]
     together = [request for request in requests if request.device not in _ONE_AT_A_TIME]
     jobs = max(1, min(jobs, len(together)))
-    with closing(_judge(release, together, jobs)) as results:
+    with closing(_judge(release, together, jobs, known or {})) as results:
         for request, result in results:
             if jobs > 1 and result.ran_out_of == "host":
                 alone.append(request)
             else:
                 yield result.record
-    with closing(_judge(release, alone, 1)) as results:
+    with closing(_judge(release, alone, 1, known or {})) as results:
         yield from (result.record for _, result in results)
 
 
 def _judge(
-    release: Torch, requests: list[Request], jobs: int
+    release: Torch, requests: list[Request], jobs: int, known: Mapping[Key, Record]
 ) -> Generator[tuple[Request, Result], None, None]:
     # Each device and preload needs a server of its own. Working from both ends of the sorted queue
     # keeps two threads from starting the same ones.
@@ -72,7 +76,8 @@ def _judge(
         measurer, take = worker = idle.pop()
         try:
             request = take()
-            return request, measurer.verdict(_RequestWithSharedCap(**vars(request), jobs=jobs))
+            capped = _RequestWithSharedCap(**vars(request), jobs=jobs)
+            return request, confirm_or_judge(measurer, capped, known)
         finally:
             idle.append(worker)
 

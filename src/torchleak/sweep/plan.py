@@ -34,7 +34,7 @@ class Scope:
     time_all: bool = False
     again: bool = False
     is_bare_run: bool = False
-    """Only each scenario's first case is timed, and briefly."""
+    """Only each scenario's first case is timed, and briefly. Known leaks are only confirmed."""
     taken: frozenset[tuple[Key, str]] = frozenset()
     """The key and date of what this sweep took in an earlier attempt. `again` spares those."""
 

@@ -9,12 +9,14 @@ from torchleak.environments.cache import installed_versions, use_environment
 from torchleak.environments.prefetching import Prefetcher
 from torchleak.measuring.archive import Archive
 from torchleak.measuring.measurer import Measurer
+from torchleak.measuring.process_tree import default_memory_cap
 from torchleak.measuring.results import unsupported
 from torchleak.records.hardware import describe_this_machine
 from torchleak.records.model import Entry
 from torchleak.support.errors import Unavailable
 from torchleak.support.progress import log
-from torchleak.sweep.parallel import default_jobs, judge_all
+from torchleak.sweep.known_leaks import known_leaks
+from torchleak.sweep.parallel import MEMORY_PER_JOB, default_jobs, judge_all
 from torchleak.sweep.plan import Plan, Scope, SweepProgress
 from torchleak.sweep.timer import Timer
 
@@ -37,29 +39,50 @@ def sweep(
 ) -> None:
     """Fills in the plans. Every entry is on disk before the next is reported."""
     unfinished = [plan for plan in plans if plan.devices_needed]
-    with Timer(archive, order.anchor, order.timing_budget) as timer:
-        for plan, following in zip_longest(unfinished, unfinished[1:]):
-            with closing(_measure(plan, following, order, archive, timer)) as entries:
-                for entry in entries:
-                    if plan.should_store(entry):
-                        archive.keep(entry)
-                    progress(plan.add(entry))
+    with (
+        Timer(archive, order.anchor, order.timing_budget) as timer,
+        closing(_measure(unfinished, order, archive, timer)) as entries,
+    ):
+        for plan, entry in entries:
+            if plan.should_store(entry):
+                archive.keep(entry)
+            progress(plan.add(entry))
 
 
 def _measure(
-    plan: Plan, following: Plan | None, order: SweepOptions, archive: Archive, timer: Timer
-) -> Generator[Entry, None, None]:
+    plans: Sequence[Plan], order: SweepOptions, archive: Archive, timer: Timer
+) -> Generator[tuple[Plan, Entry], None, None]:
+    """A bare run's few releases are timed in the same turns, where there is memory for that."""
+    is_bare_run = order.scope.is_bare_run
+    are_timed_together = is_bare_run and default_memory_cap() >= len(plans) * MEMORY_PER_JOB
+    jobs, to_time = order.jobs or default_jobs(), []
     with ExitStack() as held:
-        if not _install(plan, held):
-            return
-        describe_this_machine(archive.history, archive.machine)
-        with _prefetching(following if plan.to_judge else None):
-            yield from judge_all(plan.torch, plan.to_judge, order.jobs or default_jobs())
-        if plan.to_time:
-            with Measurer(plan.torch) as measurer:
-                for request in plan.to_time:
-                    timed = plan.lacking_peaks.get(request.key(plan.release))
-                    yield timer.timing(measurer, request, timed)
+        for plan, following in zip_longest(plans, plans[1:]):
+            if _install(plan, held):
+                describe_this_machine(archive.history, archive.machine)
+                known = known_leaks(plan.release) if is_bare_run else {}
+                with (
+                    _prefetching(following if plan.to_judge else None),
+                    closing(judge_all(plan.torch, plan.to_judge, jobs, known)) as records,
+                ):
+                    yield from ((plan, record) for record in records)
+                to_time.append(plan)
+            if not (are_timed_together and following):
+                yield from _time(to_time, timer)
+                to_time.clear()
+                held.close()
+
+
+def _time(plans: Sequence[Plan], timer: Timer) -> Iterator[tuple[Plan, Entry]]:
+    with ExitStack() as held:
+        waiting = [(plan, held.enter_context(Measurer(plan.torch))) for plan in plans]
+        while waiting:
+            plan, measurer = waiting.pop(0)
+            for request in plan.to_time:
+                timed = plan.lacking_peaks.get(request.key(plan.release))
+                others = [other for later, other in waiting if request in later.to_time]
+                yield plan, timer.timing(measurer, request, timed, others)
+            measurer.close()
 
 
 def _install(plan: Plan, held: ExitStack) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cache, cached_property
 from typing import Any
@@ -32,13 +33,21 @@ class Timer(ExitStack):
         super().__init__()
         self._archive, self._anchor, self._limits = archive, anchor, Limits(budget=budget)
         self._open_anchor = cache(lambda release: self.enter_context(Measurer(release)))
-        self._units: dict[Key, Estimate] = {}
+        self._pairs: dict[tuple[str | None, Key], list[Estimate | Unmeasured]] = {}
+        """By anchor and request: the anchor's time, and that of a release in the same turns."""
         self._log = OnceLog()
 
-    def timing(self, measurer: Measurer, request: Request, timed: Timing | None = None) -> Timing:
+    def timing(
+        self,
+        measurer: Measurer,
+        request: Request,
+        timed: Timing | None = None,
+        others: Sequence[Measurer] = (),
+    ) -> Timing:
         """Raises only UsageError: whatever else goes wrong is the timing's reason.
 
-        With `timed`, its time is kept and only the peaks are taken.
+        With `timed`, its time is kept and only the peaks are taken. `others` join the turns, and
+        their times are kept until they are asked for.
         """
         time: dict[str, Any] | Unmeasured = {name: getattr(timed, name) for name in _TIME if timed}
         if request.device == "nullcuda":
@@ -46,7 +55,7 @@ class Timer(ExitStack):
         else:
             peaks = why_untimed(measurer, request) or measure_peaks(measurer, request)
             if isinstance(peaks, PeakFigures) and not timed:
-                time = self._time(measurer, request)
+                time = self._time(measurer, request, others)
         time = peaks if isinstance(peaks, Unmeasured) else time
         size = request.target.timed_size(request.device)
         fields = {**measurer.describe(request), "method": TIMING_METHOD, "size": size}
@@ -63,12 +72,14 @@ class Timer(ExitStack):
         self._known.append(timing)
         return timing
 
-    def _time(self, measurer: Measurer, request: Request) -> dict[str, Any] | Unmeasured:
+    def _time(
+        self, measurer: Measurer, request: Request, others: Sequence[Measurer]
+    ) -> dict[str, Any] | Unmeasured:
         scale = self._scale(request) if measurer.release else None
         wanted = scale.anchor if scale else measurer.release and self._anchor
         request = dataclasses.replace(request, limits=self._limits, timeout=request.step_timeout)
         anchor = self._open_anchor(wanted) if wanted and wanted != measurer.release else measurer
-        unit, own = self._pair(anchor, measurer, request)
+        unit, own = self._pair(anchor, measurer, request, others)
         if isinstance(unit, Unmeasured) and isinstance(own, Estimate) and anchor is not measurer:
             if scale:
                 self._log.say(
@@ -87,15 +98,23 @@ class Timer(ExitStack):
         return {**time, "anchor": anchor.release, "anchor_seconds": seconds}
 
     def _pair(
-        self, anchor: Measurer, measurer: Measurer, request: Request
+        self,
+        anchor: Measurer,
+        measurer: Measurer,
+        request: Request,
+        others: Sequence[Measurer] = (),
     ) -> list[Estimate | Unmeasured]:
         """The anchor is paired with itself, unless it has just had its turns beside another."""
-        key = request.key(anchor.release)
-        if anchor is measurer and key in self._units:
-            return [self._units[key]] * 2
-        unit, own = time_in_turns([(anchor, request), (measurer, request)])
-        if anchor is not measurer and isinstance(unit, Estimate) and isinstance(own, Estimate):
-            self._units[key] = unit
+        if pair := self._pairs.get((anchor.release, request.key(measurer.release))):
+            return pair
+        others = [other for other in others if other.release != anchor.release]
+        unit, own, *rest = time_in_turns([(each, request) for each in (anchor, measurer, *others)])
+        if isinstance(unit, Estimate) and isinstance(own, Estimate):
+            in_same_turns = dict(zip(others, rest, strict=True))
+            if anchor is not measurer:
+                in_same_turns[anchor] = unit
+            for other, time in in_same_turns.items():
+                self._pairs[anchor.release, request.key(other.release)] = [unit, time]
         return [unit, own]
 
     def _scale(self, request: Request) -> Timing | None:
