@@ -131,6 +131,7 @@ def cost_in(clone: Path, command: str, *, echo: bool = False, **variables: str) 
         [sys.executable, "-m", *command.split()],
         cwd=clone,
         env=os.environ | variables,
+        stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
