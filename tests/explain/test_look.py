@@ -1,5 +1,7 @@
 """A look's bounds, and how it divides what it finds among holders."""
 
+import collections
+import itertools
 import sys
 import types
 
@@ -38,6 +40,8 @@ LARGE = {
     "each refers to one large object": lambda: [(SHARED, bytes(999)) for _ in range(10_000)],
     "few objects, many times": lambda: [bytes(MIB + n) for n in range(20)] * 1000,
     "keys and values": lambda: {n + 1000: bytes(500 + n % 2) for n in range(20_000)},
+    "a queue": lambda: collections.deque(records(10_000)),
+    "a set": lambda: {str(n) * 50 for n in range(10_000, 30_000)},
     "many lists": lambda: [[bytes(99) for _ in range(3000)] for _ in range(10)],
 }
 
@@ -103,3 +107,25 @@ def test_what_a_shortened_look_missed_has_not_grown():
     later = look(data=data, missed=bytes(MIB))
     assert sizes(later)["data"] > 1.2 * sizes(earlier)["data"]
     assert [h.grown_bytes for h in holders_seen(later, earlier)] == [0, None]
+
+
+def test_memory_that_only_changes_its_name_has_not_grown():
+    data = bytes(MIB)
+    assert [h.grown_bytes for h in holders_seen(look(new=data), look(old=data))] == [None]
+
+
+def test_two_threads_in_one_function_have_not_grown():
+    threads = [Root(str(n), "user", {"rows": bytes(n * MIB)}, scope="in f()") for n in (1, 9)]
+    earlier, later = (take_look(Roots(threads), Bounds(ALL, lambda: 0.0, True)) for _ in "12")
+    assert not any(holder.grown_bytes for holder in holders_seen(later, earlier))
+
+
+def test_a_doubly_linked_list_takes_no_walk_for_each_link(monkeypatch):
+    nodes = [[] for _ in range(5000)]
+    for earlier, later in itertools.pairwise(nodes):
+        earlier.append(later)
+        later.append(earlier)
+    first = nodes[0]
+    paths, path = [], BoundedGraph.path
+    monkeypatch.setattr(BoundedGraph, "path", lambda *given: paths.append(0) or path(*given))
+    assert sizes(look(first=first))["first"] > 300_000 and len(paths) < 10

@@ -70,6 +70,8 @@ MAKE = "def make(): seen.append(weakref.ref(t := torch.ones(8 << 20))); return t
         (["def f():\n  batch = make()\n  batch.nope\nf()"], r"batch .* in f\(\), kept by the last"),
         (["x = make()", "(lambda t: t + 'a')(x)"], r"x -> .*also held by the last traceback"),
         (["m = torch.nn.Identity(); m.kept = [make() for _ in range(3)]"], r"m.kept -> list"),
+        (["a = {0: [make(), make(), make()]}; b = [tuple(a[0])]"], r"also held by b"),
+        (["node = torch.nn.Identity(); node.me, node.t = [node], make()"], "node -> "),
     ],
 )
 def test_what_it_says_to_type_frees_the_memory(cell, cells, named):
@@ -119,6 +121,13 @@ def test_a_plain_loop_is_a_step_too_and_its_error_passes_on(cell):
     """)
     assert said.startswith("leak on cpu") and "held by kept" in said and "AssertionError" in said
     assert cell("%%torchleak\nx = 1").startswith("inconclusive")
+
+
+@needs_nullcuda
+def test_a_gpu_that_is_first_used_inside_the_loop_is_measured(cell):
+    assert cell("torch.cuda.is_initialized()") == "False"
+    said = cell("%%torchleak\nfor _ in range(200):\n  seen.append(torch.empty(1 << 18).cuda());")
+    assert said.startswith("leak on cuda") and "held by seen" in said
 
 
 @needs_nullcuda

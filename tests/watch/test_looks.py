@@ -5,12 +5,16 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from torchleak.cli.main import main
+from torchleak.protocol.looks import LOOKS_FOLDER, FailedRequest, Look, answer_file, leave
 from torchleak.support.units import MIB
+from torchleak.trace.steps import Identity
+from torchleak.watch.looks import Looks
 
 pytestmark = pytest.mark.usefixtures("fake_torch")
 
@@ -102,11 +106,10 @@ def test_an_idle_job_says_what_has_grown_since_it_was_last_asked(watch, capsys):
 
 def test_a_look_calls_nothing_frees_nothing_and_keeps_nothing(watch, capsys):
     job = Job(watch, capsys)
-    job.does("gc.freeze(); gc.disable(); ring = Touchy(); ring.append(ring)")
+    job.does("cache.update((n, {0: [n]}) for n in range(50_000)); gc.freeze(); gc.collect()")
+    job.does("gc.set_threshold(20_000); ring = Touchy(); ring.append(ring)")
     job.does("garbage, held = weakref.ref(ring), weakref.ref(touchy); del ring")
-    state = (
-        "print(gc.isenabled(), gc.get_freeze_count() > 0, threading.enumerate(), warnings.filters)"
-    )
+    state = "print(gc.get_threshold(), gc.get_freeze_count() > 0, threading.enumerate(), warnings.filters)"
     before = job.does(state)
     assert "touchy" in job.holders()
     assert job.does(state) == before
@@ -122,11 +125,29 @@ def test_a_forked_worker_answers_and_so_does_its_parent(watch, capsys):
     assert "own" not in job.holders()
 
 
-def test_a_secret_in_a_key_is_masked(watch, capsys):
-    job, token = Job(watch, capsys), "hf_" + "aB3dE5fG7h" * 3 + "J9kL"
-    job.does(f"cache[{token!r}] = [bytes(1 << 20) for _ in range(5)]")
+def test_secrets_in_keys_are_hidden(watch, capsys, monkeypatch):
+    password, token = "correct-horse-77", "9f86d081884c7d659a2feaa0c55ad015"
+    with monkeypatch.context() as only_for_the_job:
+        only_for_the_job.setenv("DB_PASSWORD", password)
+        job = Job(watch, capsys)
+    for key in (password, token):
+        job.does(f"cache[{key!r}] = [bytes(1 << 20) for _ in range(5)]")
     said = job.asked() + job.asked("--json")
-    assert token not in said and "<masked>" in said
+    assert "cache['<masked>']" in said and "cache[<str>]" in said
+    assert password not in said and token not in said
+
+
+def test_a_later_look_does_not_replace_that_at_the_failure(tmp_path):
+    (tmp_path / LOOKS_FOLDER).mkdir()
+    failure = Look(1, Identity(), "", "cpu", {}, [], (), 5.0, 1.0, 7, FailedRequest(9, None, None))
+    looks = Looks()
+    for asker, look, kept in (
+        ("failure", failure, True),
+        ("watch", replace(failure, failed=None, time=6.0), True),
+        ("watch", replace(failure, failed=None, time=7.0, steps=8), False),
+    ):
+        leave(answer_file(str(tmp_path), 1, asker), look)
+        assert looks.take_answers(tmp_path) and bool(looks.seen[1].look.failed) == kept
 
 
 def test_a_process_that_is_not_watched_gets_what_can_be_had(capsys):

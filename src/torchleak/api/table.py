@@ -23,9 +23,10 @@ class Table:
         return self._count == self._rows
 
     def add(self, step_kind: StepKind, reading: Mapping[str, int]) -> None:
-        self._columns = self._columns or {name: array("q", [0]) * self._rows for name in reading}
-        for name, column in self._columns.items():
-            column[self._count] = reading[name]
+        for name, value in reading.items():
+            if name not in self._columns:  # a GPU may come into use late
+                self._columns[name] = array("q", [0]) * self._rows
+            self._columns[name][self._count] = value
         self._kinds[self._count] = self._numbers.setdefault(step_kind, len(self._numbers))
         self._times[self._count] = time.monotonic()
         self._count += 1

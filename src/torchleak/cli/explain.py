@@ -29,7 +29,6 @@ from torchleak.report.explanation import explanation_json, explanation_lines
 from torchleak.report.finding import record_lines
 from torchleak.report.inventory import inventory_lines
 from torchleak.support.errors import UsageError
-from torchleak.support.masking import Mask
 from torchleak.trace.outcomes import exit_code
 
 _PAGE = "torchleak-explain.html"
@@ -105,8 +104,8 @@ def _ask_running_job(options: argparse.Namespace) -> int:
 
     if other := other_option_given(options, add_arguments, ("pid", "json")):
         raise UsageError(f"--pid asks a job that is running already; leave out {other}")
-    inventory, command = look_into(options.pid)
-    mask_streams(mask := Mask(command))
+    inventory, mask = look_into(options.pid)
+    mask_streams(mask)
     if options.json:
         print_json(msgspec.to_builtins(inventory), mask)
     else:

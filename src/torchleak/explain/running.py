@@ -16,14 +16,16 @@ from torchleak.measuring.process_tree import host_room
 from torchleak.protocol.jobs import FOLDER_VARIABLE, SOCKET_FILE
 from torchleak.protocol.looks import LOOKS_FOLDER, Look, leave, take
 from torchleak.support.errors import TorchleakError, UsageError
+from torchleak.support.masking import Mask
+from torchleak.support.secrets.files import related_files
 from torchleak.support.units import format_bytes
 
 _SECONDS_TO_BE_READY, _SECONDS_TO_BE_HEARD, _SECONDS_TO_ANSWER = 2.0, 30.0, 90.0
 _SECONDS_BETWEEN_POLLS = 0.05
 
 
-def look_into(pid: int) -> tuple[RunningInventory, list[str]]:
-    """With the process's command line. For `watch` or a launcher: the child that holds most."""
+def look_into(pid: int) -> tuple[RunningInventory, Mask]:
+    """With a mask for the job's secrets. For `watch` or a launcher: the child that holds most."""
     try:
         process = psutil.Process(pid)
         if process.uids().effective != os.geteuid():
@@ -33,11 +35,20 @@ def look_into(pid: int) -> tuple[RunningInventory, list[str]]:
             )
         folder = _folder_of(process)
         with FileLock(folder / LOOKS_FOLDER / "asking.lock"):
-            found = _ask(folder, process)
-            own = [look for look in found if look.pid == pid and look.has_stepped]
-            look = own[0] if own else max(found, key=_held)
+            family = _answering(folder, process)
+            found = _ask(folder, [each for each in family if each == process])
+            if not any(look.steps for look in found):  # it may be a launcher
+                found += _ask(folder, [each for each in family if each != process])
+            if not found:
+                raise TorchleakError(
+                    f"process {pid} does not answer: it has ended, is stopped, or is in native "
+                    "code that keeps Python's lock. Ask again while it runs."
+                )
+            look = max(found, key=_held)
             earlier = {each.pid: _swap_with_the_last(folder, each) for each in found}[look.pid]
-        command = psutil.Process(look.pid).cmdline()
+        looked_at = psutil.Process(look.pid)
+        command, place = looked_at.cmdline(), Path(looked_at.cwd())
+        mask = Mask(command, "", related_files(command, "", place), looked_at.environ())
     except (psutil.NoSuchProcess, OverflowError):
         raise UsageError(
             f"there is no process {pid}. A job that has ended leaves its last look in the file "
@@ -59,10 +70,10 @@ def look_into(pid: int) -> tuple[RunningInventory, list[str]]:
         device_reserved_bytes=look.device.get("device_reserved"),
         holders=holders_seen(look, earlier),
         sites=[],
-        notes=[others] * (len(found) > 1 and not own),
+        notes=[others] * (len(found) > 1),
         missing=[] if look.is_whole else [CUT_SHORT],
         seconds_since_last_look=look.time - earlier.time if earlier else None,
-    ), command
+    ), mask
 
 
 def _folder_of(process: psutil.Process) -> Path:
@@ -87,11 +98,11 @@ def _named_folders(process: psutil.Process) -> Iterator[Path]:
             yield from (path.parent for path in paths if path.name == SOCKET_FILE)
 
 
-def _ask(folder: Path, process: psutil.Process) -> list[Look]:
-    asked = _answering(folder, process)
-    if not (most_objects := looks.objects_that_fit(host_room(), len(asked))):
+def _ask(folder: Path, asked: list[psutil.Process]) -> list[Look]:
+    if not (most_objects := looks.objects_that_fit(host_room(), len(asked) or 1)):
         raise TorchleakError("too little memory is left for a look, which could kill the job.")
-    looks.take_answers(folder, "user")  # those that an interrupted question has left
+    with contextlib.suppress(TorchleakError):
+        looks.take_answers(folder, "user")  # those that an interrupted question has left
     found: list[Look] = []
     began = time.monotonic()
     try:
@@ -107,11 +118,6 @@ def _ask(folder: Path, process: psutil.Process) -> list[Look]:
     finally:
         for each in asked:
             looks.withdraw(folder, each.pid, "user")
-    if not found:
-        raise TorchleakError(
-            f"process {process.pid} does not answer: it has ended, is stopped, or is in native "
-            "code that keeps Python's lock. Ask again while it runs."
-        )
     return found
 
 

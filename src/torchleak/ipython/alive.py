@@ -17,6 +17,7 @@ from torchleak.support.text import printable
 _LONGEST_LOOK = 30.0
 _MOST_SHOWN = 15
 _VARIABLES, _OUTPUTS = "variables", "outputs"
+_PLAIN = {"Tensor", "ndarray", "list", "tuple", "dict"}
 _TRACEBACK = "the last traceback"
 _OUTPUT_NAME, _NUMBERED = re.compile(r"_{1,3}|_\d+"), re.compile(r"_\d+")
 
@@ -79,16 +80,19 @@ def _advise(holder: LiveHolder, keepers: list[tuple[Root, str]]) -> None:
     (root, variable), expression = keepers[0], holder.chain[0]
     variables = [name for root, name in keepers if root.key == _VARIABLES]
     is_inside = root.key == _VARIABLES and expression != variable and holder.entries
-    commands = []
-    if is_inside and not re.search(r"<|\.\.\.", expression):  # a name that can be typed
+    can_be_typed = not re.search(r"<|\.\.\.", expression)
+    commands, may_be_in_a_cycle = [], any(_is_traceback(*each) for each in keepers)
+    if is_inside and can_be_typed and len(variables) == 1:
         commands.append(f"{expression}.clear()")
     elif variables:
         commands.append(f"del {', '.join(variables)}")
+        may_be_in_a_cycle |= not set(holder.chain[1:]) <= _PLAIN
     # Not `%reset out`, which drops every output and yet keeps the last three alive.
     outputs = [name for root, name in keepers if root.key == _OUTPUTS]
     commands += [f"%xdel {name}" for name in [*filter(_NUMBERED.fullmatch, outputs)] or outputs[:1]]
     if any(_is_traceback(*each) for each in keepers):
-        commands += ["1/0  (a new error replaces the traceback)", "import gc; gc.collect()"]
+        commands.append("1/0  (a new error replaces the traceback)")
+    commands += ["import gc; gc.collect()"] * may_be_in_a_cycle
     if commands:
         holder.advice = f"To free it: {', then '.join(commands)}"
 

@@ -46,4 +46,5 @@ def check_cell(shell: Any, cell: str) -> object:
             lines = text.replace(os.path.basename(file), "the cell").splitlines()
             lines += [_NO_HOLDER] * bool(report and report.verdict == "leak" and not report.holders)
             print(*(printable(mask.secrets(text)) for text in lines), sep="\n")
-    return values.pop()
+    value = values.pop()
+    return None if cell.rstrip().endswith(";") else value

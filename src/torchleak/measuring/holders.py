@@ -64,11 +64,7 @@ def holders_seen(look: Look, earlier: Look | None = None) -> list[LiveHolder]:
     """The largest, and those that have grown most since the `earlier` look. Largest first."""
     holders = _all_of(look)
     if earlier:
-        before = {_key(each): each for each in _all_of(earlier)}
-        for each in holders:
-            cut = (*earlier.cut_short, *look.cut_short)
-            is_whole = not cut if each.kind == "native" else each.kind not in cut
-            each.grown_bytes = _growth(before.get(_key(each)), each, is_whole)
+        _note_growth(holders, _all_of(earlier), (*earlier.cut_short, *look.cut_short))
     listed = [each for each in worth_listing(holders) if not _is_a_librarys_table(each)]
     kept = {id(each) for each in (*listed[:_MOST_LISTED], *grown(listed)[:_MOST_LISTED])}
     return [each for each in listed if id(each) in kept]
@@ -88,6 +84,26 @@ def _all_of(look: Look) -> list[LiveHolder]:
         if each.kind == "native":  # nothing was let go of, so its owner is not known
             each.chain, each.advice = (_NOT_REACHED,), _MAY_BE_UNREACHED
     return holders
+
+
+def _note_growth(holders: list[LiveHolder], earlier: list[LiveHolder], cut: Sequence[str]) -> None:
+    """Of several under one name, as in threads that run one function, the largest gets it all."""
+    now, before = _by_name(holders), _by_name(earlier)
+    gone = [each.bytes for key, each in before.items() if key not in now]
+    for holder in sorted(holders, key=lambda each: -each.bytes):
+        if whole := now.pop(key := _key(holder), None):
+            has_moved = any(abs(size - whole.bytes) < _ERROR_OF_A_SAMPLE * size for size in gone)
+            if key in before or not has_moved:
+                is_whole = not cut if holder.kind == "native" else holder.kind not in cut
+                holder.grown_bytes = _growth(before.get(key), whole, is_whole)
+
+
+def _by_name(holders: Iterable[LiveHolder]) -> dict[tuple[str, ...], LiveHolder]:
+    found: dict[tuple[str, ...], LiveHolder] = {}
+    for each in holders:
+        other = found.get(key := _key(each))
+        found[key] = replace(each, bytes=each.bytes + other.bytes, entries=None) if other else each
+    return found
 
 
 def _key(holder: LiveHolder) -> tuple[str, ...]:

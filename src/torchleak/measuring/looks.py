@@ -6,6 +6,8 @@ from pathlib import Path
 
 from torchleak.protocol import looks
 from torchleak.protocol.looks import Asker, Look, LookWanted
+from torchleak.protocol.messages import ProbeFailed
+from torchleak.support.errors import TorchleakError
 from torchleak.trace.model import Room
 
 # Of the memory that is left, for all the looks that are taken at once.
@@ -37,5 +39,8 @@ def withdraw(folder: Path, pid: int, asker: Asker) -> bool:
 
 def take_answers(folder: Path, asker: Asker) -> list[Look]:
     pattern = os.path.basename(looks.answer_file("", 0, asker)).replace("0", "*")
-    found = (looks.take(str(path)) for path in (folder / looks.LOOKS_FOLDER).glob(pattern))
+    found = [looks.take(str(path)) for path in (folder / looks.LOOKS_FOLDER).glob(pattern)]
+    for answer in found:
+        if isinstance(answer, ProbeFailed) and asker == "user":
+            raise TorchleakError(f"the look failed, and the job is unaffected: {answer.reason}")
     return [look for look in found if isinstance(look, Look)]

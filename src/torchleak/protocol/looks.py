@@ -15,7 +15,8 @@ from torchleak.protocol.wire import Decoder, encode
 from torchleak.support.units import KIB, MIB
 from torchleak.trace.steps import Identity
 
-Asker = Literal["watch", "user"]
+Asker = Literal["watch", "user", "failure"]
+"""The last is the process itself, when it has been refused memory."""
 ASKERS: tuple[Asker, ...] = ("watch", "user")
 LOOKS_FOLDER = "looks"
 
@@ -52,7 +53,8 @@ class Look(Message):
     time: float
     """When it began, by the machine's monotonic clock."""
     seconds: float
-    has_stepped: bool = False
+    steps: int = 0
+    """Of all kinds, so far."""
     failed: FailedRequest | None = None
 
     @property

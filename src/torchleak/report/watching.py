@@ -78,7 +78,10 @@ class Announcer:
 
     def _news_of_look(self, pid: int, seen: Seen, state: JobState) -> Iterator[str]:
         """A refusal that the program has got over is no news."""
-        has_died = bool(seen.look.failed and state.status)
+        readings = (each.latest.times[-1] for each in state.trace.processes if each.pid == pid)
+        went_on = next(readings, 0) > seen.look.time + seen.look.seconds
+        is_last = state.trace.ending.exhaustion or not went_on
+        has_died = bool(seen.look.failed and state.status and is_last)
         is_ripe = pid in self._warned and (seen.seconds_apart or state.status is not None)
         gist = has_died, [holder.chain[0] for holder in grown(seen.holders)[:1]]
         if (has_died or (is_ripe and not seen.look.failed)) and self._named.get(pid) != gist:

@@ -41,10 +41,11 @@ class Mask:
         arguments: Sequence[str] = (),
         source: str = "",
         files: Mapping[Path, str] | None = None,
+        variables: Mapping[str, str] | None = None,
     ) -> None:
         self._known_secrets = KnownSecrets()
         self._found: dict[str, None] = {}
-        for name, value in os.environ.items():
+        for name, value in (*os.environ.items(), *(variables or {}).items()):
             if not (os.path.isabs(value) and os.path.exists(value)):
                 label = _variable_label(name, value)
                 self._learn(value, _in_value(value, label), is_guess=not label)

@@ -71,10 +71,14 @@ class Looks:
 
     def take_answers(self, folder: Path) -> bool:
         """Whether there were any."""
-        for look in (found := looks.take_answers(folder, "watch")):
+        found = looks.take_answers(folder, "watch") + looks.take_answers(folder, "failure")
+        for look in sorted(found, key=lambda look: look.time):
             if (warned := self._warned.get(look.pid)) and not look.failed:
                 warned.is_asked = False
                 self._first.setdefault(look.pid, look)
+            last = self.seen[look.pid].look if look.pid in self.seen else look
+            if last.failed and not look.failed and look.steps == last.steps:
+                continue  # the program may have tidied up since, on its way out
             first = self._first.get(look.pid)
             earlier = None if first is look else first
             apart = look.time - earlier.time if earlier else None

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import random
 import sys
-from collections import Counter, defaultdict
+from collections import defaultdict
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, Callable, Iterable, Iterator
 
 from torchleak.probe.explain.graph import LEAF_TYPES, ObjectGraph
 from torchleak.probe.explain.roots import Root, Roots
+from torchleak.probe.explain.samples import count_entries, sample_of
 from torchleak.probe.explain.saved import saved_tensors
-from torchleak.protocol.looks import LEAST_ON_HOST
+from torchleak.probe.objects import references
 
 # In the order of the walk, each with the share of its objects and time by which it must end. A
 # framework's running functions may be all that leads to the user's model.
@@ -22,8 +22,7 @@ _TIME_FOR_THE_WALK, _TIME_WITH_WEIGHING = 0.5, 0.85
 _SHARE_OF_A_COLLECTION, _LEAST_SAMPLE = 1 / 16, 256
 _EVERYONE = ("user", "library")
 _OUTLIERS = 0.02
-_MOST_SHARERS, _MOST_REFERRERS = 12, 16
-_LEAST_SHARED, _LEAST_SHARED_BYTES = 0.25, 1024
+_MOST_REFERRERS = 16
 _NEVER_DATA = LEAF_TYPES | {id(kind) for kind in (type, FunctionType, BuiltinFunctionType)}
 _RUNS_BACKWARD = ("_engine_run_backward", "backward", "grad")
 
@@ -34,52 +33,24 @@ class BoundedGraph(ObjectGraph):
     def __init__(
         self, found: Roots, most_objects: int, spent: Callable[[], float], *, is_still: bool
     ) -> None:
-        """`spent` gives the share of its time that is used up. `is_still`: no step is running."""
+        """`spent` gives the share of its time that is used up. `is_still`: autograd is waiting."""
         self._most, self._spent, self._is_still = most_objects, spent, is_still
         self._first: dict[str, int] = {}
         self._samples: dict[int, tuple[int, float]] = {}
-        self._referrers: defaultdict[int, set[int]] = defaultdict(set)
-        self._names: dict[int, dict[int, list[str]]] = {}
+        self.referrers: defaultdict[int, set[int]] = defaultdict(set)
+        """For an object, others than its parent that refer to it or to its data."""
         self.cut_short: set[str] = set()
         """Whose objects were not all weighed: the `user`'s, or a `library`'s."""
         super().__init__(found)
 
     def sampled(self) -> set[int]:
         """The objects whose weight is an estimate."""
-        return {step for index in self._samples for step in self.path(index)}
-
-    def sharers(self, parts: list[int]) -> dict[int, list[tuple[Root, str]]]:
-        """For each part its own variable, and then the others that keep much of it alive too."""
-        paths = {part: self.path(part) for part in parts}
-        shared: dict[int, Counter[tuple[int, str]]] = {part: Counter() for part in parts}
-        for held, referrers in self._referrers.items():
-            if (size := self.tree.weight(held).total) < _LEAST_SHARED_BYTES:
-                continue
-            within = [step for step in self.path(held) if step in paths][-1:]
-            below = [p for p in parts if held in paths[p]] if size >= LEAST_ON_HOST else []
-            names = {name for each in referrers for name in self._variables(each, held)}
-            for part in {*within, *below}:
-                shared[part].update(dict.fromkeys(names, int(size)))
-        found = {}
-        for part, (root, variable, *_) in paths.items():
-            own = self._variables(root, variable)[:1] or [(root, "?")]
-            least = _LEAST_SHARED * self.tree.weight(part).total
-            others = [n for n, size in shared[part].most_common(_MOST_SHARERS) if size >= least]
-            found[part] = [(self.roots[r], name) for r, name in dict.fromkeys([*own, *others])]
+        found = {-1}
+        for index in self._samples:
+            while index not in found:
+                found.add(index)
+                index = self.tree.parents[index]
         return found
-
-    def _variables(self, referrer: int, held: int) -> list[tuple[int, str]]:
-        """Those through which the referrer is reached; if it is a root, those that are `held`."""
-        root, *below = self.path(referrer)
-        item = self.objects[below[0] if below else held]
-        return [(root, name) for name in self._names_in(root).get(id(item), ())]
-
-    def _names_in(self, root: int) -> dict[int, list[str]]:
-        if root not in self._names:
-            self._names[root] = {}
-            for name, value in list(self.roots[root].variables.items()):
-                self._names[root].setdefault(id(value), []).append(name)
-        return self._names[root]
 
     def _round_of(self, root: Root) -> str:
         if root.origin == "user":
@@ -102,19 +73,25 @@ class BoundedGraph(ObjectGraph):
         self.cut_short.update(() if may else _EVERYONE)
         return may
 
-    def _to_walk(self, index: int, found: list[Any]) -> Iterator[tuple[int, Any]]:
-        positions: Any = range(len(found))
-        half = -1
-        if len(found) > _LEAST_SAMPLE and index not in self.roots:
+    def _to_walk(self, index: int) -> tuple[int, Iterable[tuple[int, Any]]]:
+        item = self.objects[index]
+        count, found = count_entries(item), None
+        if count <= _LEAST_SAMPLE or index in self.roots:
+            count = len(found := references(item))
+        if count > _LEAST_SAMPLE and index not in self.roots:
             allowed = max(_LEAST_SAMPLE, int(self._objects_left() * _SHARE_OF_A_COLLECTION))
-            if len(found) > allowed:
-                positions, half = random.Random(0).sample(positions, allowed), allowed // 2
-        for count, position in enumerate(positions):
-            if count == half:
+            if count > allowed:
+                sample = sample_of(item if found is None else found, allowed)
+                return count, self._new_among(index, sample, count)
+        found = references(item) if found is None else found
+        return len(found), self._new_among(index, found, len(found)) if found else ()
+
+    def _new_among(self, index: int, found: list[Any], whole: int) -> Iterator[tuple[int, Any]]:
+        half = len(found) // 2 if len(found) < whole else -1
+        for position, item in enumerate(found):
+            if position == half:
                 # What the entries share has been met by now, so the later ones stand for the rest.
-                unseen = (len(found) - len(positions)) / (len(positions) - half)
-                self._samples[index] = len(self.objects), unseen
-            item = found[position]
+                self._samples[index] = len(self.objects), (whole - len(found)) / (len(found) - half)
             if id(type(item)) not in _NEVER_DATA and id(item) in self.indices:
                 self._met_again(index, self.indices[id(item)])
             else:
@@ -123,7 +100,7 @@ class BoundedGraph(ObjectGraph):
     def _met_again(self, index: int, other: int) -> None:
         """Only where the user's code holds it: libraries refer to each other without end."""
         if self._first_of_user <= other < self._first.get("library", sys.maxsize):
-            referrers = self._referrers[other]
+            referrers = self.referrers[other]
             if len(referrers) < _MOST_REFERRERS or index in self.roots:
                 referrers.add(index)
 

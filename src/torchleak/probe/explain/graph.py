@@ -201,8 +201,10 @@ class ObjectGraph:
     def _may_claim(self, nodes: int) -> bool:
         return True
 
-    def _to_walk(self, index: int, found: list[Any]) -> Iterable[tuple[int, Any]]:
-        return enumerate(found)
+    def _to_walk(self, index: int) -> tuple[int, Iterable[tuple[int, Any]]]:
+        """How many references the object has, and those to follow, with their positions."""
+        found = references(self.objects[index])
+        return len(found), enumerate(found)
 
     def _met_again(self, index: int, other: int) -> None:
         """The object at `index` holds `other`, or its data, which counts elsewhere."""
@@ -222,15 +224,15 @@ class ObjectGraph:
         self, index: int, ignored: frozenset[int], skip: Callable[[object], bool] | None = None
     ) -> range:
         first, indices = len(self.objects), self.indices
-        found = references(self.objects[index])
-        for position, item in self._to_walk(index, found) if found else ():
+        count, found = self._to_walk(index)
+        for position, item in found:
             if id(item) in indices or id(type(item)) in ignored:
                 continue
             if not (skip and skip(item)):
                 self._add(item, index, position)
         children = range(first, len(self.objects))
-        if found:
-            self.tree.reference_counts[index] = len(found)
+        if count:
+            self.tree.reference_counts[index] = count
             self.tree.children[index] = children
         return children
 

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import os
 import sys
 import time
-from typing import Callable, NamedTuple
+from typing import Callable, Iterator, NamedTuple
 
 from torchleak.probe import allocator
 from torchleak.probe.explain.bounded_graph import BoundedGraph
 from torchleak.probe.explain.parts import DEVICE, find_parts
 from torchleak.probe.explain.roots import Root, Roots
+from torchleak.probe.explain.sharers import find_sharers
 from torchleak.probe.gpu_use import gpu_use
 from torchleak.probe.internals import without_torch_overrides
 from torchleak.probe.observers import identify_process
 from torchleak.protocol.findings import LiveHolder
 from torchleak.protocol.looks import Look
+
+_NEVER = 2**31 - 1
 
 
 class Bounds(NamedTuple):
@@ -23,6 +28,7 @@ class Bounds(NamedTuple):
     spent: Callable[[], float]
     """The share of its time that is used up."""
     is_still: bool
+    """A backward pass that is under way is known to be waiting."""
 
 
 def take_look(
@@ -35,11 +41,11 @@ def take_look(
     device_name = gpu_use.find() or "cpu"
     counters = _device_counters(device_name)
     holders = []
-    with without_torch_overrides():
+    with _without_collections(), without_torch_overrides():
         graph = BoundedGraph(roots, bounds.most_objects, bounds.spent, is_still=bounds.is_still)
         graph.weigh(DEVICE)
         parts, sampled = find_parts(graph), graph.sampled()
-        sharers = graph.sharers([part.index for part in parts])
+        sharers = find_sharers(graph, [part.index for part in parts])
         for part in parts:
             own, *others = sharers[part.index]
             for holder in filter(lambda holder: holder.bytes, part.holders()):
@@ -51,6 +57,8 @@ def take_look(
                 if adapt:
                     adapt(holder, [own, *others])
                 holders.append(holder)
+        cut_short = tuple(graph.cut_short)
+        del graph  # or its many tables would set off a collection
     return Look(
         os.getpid(),
         identify_process(),
@@ -58,10 +66,22 @@ def take_look(
         device_name,
         counters,
         holders,
-        cut_short=tuple(graph.cut_short),
+        cut_short=cut_short,
         time=began,
         seconds=time.monotonic() - began,
     )
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """They would run finalisers. Unlike `gc.disable`, this shows if the program sets its own."""
+    before = gc.get_threshold()
+    gc.set_threshold(_NEVER)
+    try:
+        yield
+    finally:
+        if gc.get_threshold()[0] == _NEVER:
+            gc.set_threshold(before[0])
 
 
 def _device_counters(name: str) -> dict[str, int]:

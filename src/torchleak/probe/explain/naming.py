@@ -5,14 +5,18 @@ from __future__ import annotations
 import contextlib
 import gc
 import inspect
+import re
 from collections import deque
+from itertools import compress, count, repeat
+from operator import is_
 from types import FunctionType, GeneratorType, GetSetDescriptorType, MemberDescriptorType
-from typing import Any, Iterator
+from typing import Any, Iterable, Iterator
 
 from torchleak.probe.explain.graph import ObjectGraph
 from torchleak.probe.objects import attribute, hidden_attributes, is_tensor
 
 _LONGEST_KEY = 40
+_MAY_BE_A_TOKEN = re.compile(r"(?=[a-z]*\d)[a-z\d]{16}|[\da-f]{8}-[\da-f]{4}-", re.IGNORECASE)
 _LONGEST_NAME = 12
 _LONGEST_TAIL = 6
 _MODULE_TABLES = ("._modules", "._parameters", "._buffers")
@@ -48,11 +52,18 @@ def expression(objects: list[Any]) -> str:
 
 def is_attribute_table(parent: object, child: object) -> bool:
     """A dictionary that the program does not see as one: an object's, or a module's layers."""
-    if not issubclass(type(child), dict):
-        return False
-    key = _key_of(parent, child)
-    label = f".{key}" if type(key) is str else _label(parent, child)
-    return label in (".__dict__", *_MODULE_TABLES)
+    if issubclass(type(parent), dict):
+        table: Any = parent
+        if any(dict.get(table, name[1:]) is child for name in _MODULE_TABLES):
+            return True
+    return _is_named(parent, child, "__dict__", *(name[1:] for name in _MODULE_TABLES))
+
+
+def _is_named(parent: object, child: object, *names: str) -> bool:
+    with contextlib.suppress(Exception):
+        if issubclass(type(child), dict):
+            return next((n for n, value in _attributes(parent) if value is child), "") in names
+    return False
 
 
 def type_name(item: object) -> str:
@@ -68,27 +79,33 @@ def _types(objects: list[Any]) -> list[str]:
     names = [
         type_name(item)
         for before, item in zip([None, *objects], objects)
-        if before is None or type(item) is not dict or _label(before, item) != ".__dict__"
+        if before is None or type(item) is not dict or not _is_named(before, item, "__dict__")
     ]
     return names if len(names) <= _LONGEST_TAIL else [*names[:3], "...", *names[-2:]]
 
 
 def _key_of(parent: Any, child: object) -> object:
-    entries = list(dict.items(parent)) if issubclass(type(parent), dict) else []
-    return next((key for key, value in entries if value is child), None)
+    is_dict = issubclass(type(parent), dict)
+    return _beside(dict.keys(parent), dict.values(parent), child) if is_dict else None
+
+
+def _beside(labels: Iterable[Any], values: Iterable[Any], wanted: object) -> Any:
+    """In one call of C, with no copy: the collection may be huge, and another thread's."""
+    with contextlib.suppress(RuntimeError):
+        return next(compress(labels, map(is_, values, repeat(wanted))), None)
+    return None
 
 
 def _label(parent: Any, child: object) -> str:
     kind = type(parent)
     base: Any = next((each for each in (list, tuple, deque) if issubclass(kind, each)), None)
-    if base:
-        for position, item in enumerate(list(base.__iter__(parent))):
-            if item is child:
-                fields = getattr(kind, "_fields", None)
-                return f".{fields[position]}" if fields else f"[{position}]"
+    if base and (position := _beside(count(), base.__iter__(parent), child)) is not None:
+        fields = getattr(kind, "_fields", None)
+        return f".{fields[position]}" if fields else f"[{position}]"
     key = _key_of(parent, child)
     if key is not None:
         plain = type(key) in (str, int, float, bool) and len(repr(key)) <= _LONGEST_KEY
+        plain = plain and not (type(key) is str and _MAY_BE_A_TOKEN.search(key))
         return f"[{key!r}]" if plain else f"[<{type_name(key)}>]"
     with contextlib.suppress(Exception):
         for name, value in _attributes(parent):

@@ -142,7 +142,7 @@ class WatchAttachment(Attachment):
 
     def on_step(self, counter: StepCounter) -> None:
         if looker := self._looker:
-            looker.has_stepped = True
+            looker.steps += 1
             if looker.is_busy:
                 looker.wait()
         now = time.monotonic()

@@ -11,14 +11,18 @@ import contextlib
 import dataclasses
 import os
 import signal
+import sys
 from _thread import allocate_lock, get_ident, get_native_id, start_new_thread
 from time import monotonic, sleep  # bound now, since gevent replaces them and the above
 from typing import Callable
 
+from torchleak.probe import allocator
+from torchleak.probe.failure import summarise
 from torchleak.probe.internals import process_group_timeouts
 from torchleak.probe.program.attachment import is_loader_worker
 from torchleak.protocol import looks
 from torchleak.protocol.looks import Asker, FailedRequest, LookWanted
+from torchleak.protocol.messages import ProbeFailed
 
 _SECONDS_BETWEEN_POLLS, _SHORT_SLEEP = 0.25, 0.002
 _LONGEST_LOOK, _SHARE_OF_A_TIMEOUT = 10.0, 0.4
@@ -41,11 +45,10 @@ class Looker:
         self.start()
 
     def _reset(self) -> None:
-        self.has_stepped = False
+        self.steps = 0
         self.is_busy = False
         """While it is busy, each step calls `wait`."""
-        self.saw_refusal = False
-        """The allocator's latest refusal has been looked at."""
+        self._refusal_seen_at: int | None = None
         self._waiter: int | None = None
         self._next_failure, self._next_poll = 0.0, monotonic() + _SECONDS_BETWEEN_POLLS
         self._is_announced = False
@@ -54,6 +57,11 @@ class Looker:
         self._is_running = self._is_stopping = False
         self._alarm = allocate_lock()
         self._alarm.acquire()
+
+    @property
+    def saw_refusal(self) -> bool:
+        """The allocator's latest refusal has been looked at, and no step has followed."""
+        return self._refusal_seen_at == self.steps
 
     def after_fork(self) -> None:
         self.main = get_ident()
@@ -76,10 +84,14 @@ class Looker:
     def stop(self) -> None:
         """Before a fork too, since from Python 3.12 one beside a thread gives a warning."""
         self.wait()
+        self._wait_while(self._runs_though_told_to_stop, _LONGEST_LOOK)
+        self._wait_while(lambda: os.path.exists(f"/proc/self/task/{self._thread}"), 0.1)
+
+    def _runs_though_told_to_stop(self) -> bool:
+        """It is told each time, since another thread's fork may have started it again."""
         self._is_stopping = True
         self._wake()
-        self._wait_while(lambda: self._is_running, _LONGEST_LOOK)
-        self._wait_while(lambda: os.path.exists(f"/proc/self/task/{self._thread}"), 0.1)
+        return self._is_running
 
     def wait(self) -> None:
         """Between two steps. It ends before the other ranks would time out."""
@@ -91,7 +103,7 @@ class Looker:
 
     def look_at_failure(self, failed: FailedRequest, error: BaseException | None = None) -> None:
         """Without `error`, the request has only just been refused, and may yet be caught."""
-        self.saw_refusal = False
+        self._refusal_seen_at = None
         if self._is_running and (error or monotonic() >= self._next_failure):
             self._failure, self._waiter = (failed, error), get_ident()
             self._wake()
@@ -105,6 +117,9 @@ class Looker:
         self._waiter = get_ident()
         self._wait_while(lambda: self._is_running and os.path.exists(question), 1.0)
         self.stop()
+        self._withdraw()
+
+    def _withdraw(self) -> None:
         with contextlib.suppress(OSError):
             os.unlink(looks.ready_file(self._folder, os.getpid()))
 
@@ -123,7 +138,9 @@ class Looker:
         try:
             while not self._is_stopping:
                 self._alarm.acquire(timeout=max(0, self._next_poll - monotonic()))
-                if self._is_stopping or is_loader_worker():
+                if is_worker := is_loader_worker():  # a spawned one shows it only late
+                    self._withdraw()
+                if is_worker or self._is_stopping:
                     break
                 self._next_poll = monotonic() + _SECONDS_BETWEEN_POLLS
                 with contextlib.suppress(Exception):  # the job is not to hear of it
@@ -143,11 +160,14 @@ class Looker:
         try:
             wanted = looks.take(question)
             assert isinstance(wanted, LookWanted)
-            self._wait_while(self._awaits_a_step, _SECONDS_FOR_A_STEP * self.has_stepped)
+            self._wait_while(self._awaits_a_step, _SECONDS_FOR_A_STEP if self.steps else 0)
             self._wait_while(
                 lambda: self._awaits_a_step() and self._is_in_model(), _SECONDS_FOR_A_CALL
             )
             self._look(asker, wanted.most_objects)
+        except Exception as error:
+            answer = looks.answer_file(self._folder, os.getpid(), asker)
+            looks.leave(answer, ProbeFailed(summarise(error)))
         finally:
             self.is_busy = False
 
@@ -157,8 +177,8 @@ class Looker:
     def _answer_failure(self, failed: FailedRequest, error: BaseException | None) -> None:
         began = monotonic()
         try:
-            self._look("watch", looks.MOST_OBJECTS // 2, error, failed)
-            self.saw_refusal = error is None
+            self._look("failure", looks.MOST_OBJECTS // 2, error, failed)
+            self._refusal_seen_at = None if error else self.steps
         finally:
             self._failure = None
             self._next_failure = began + (monotonic() - began) / _SHARE_FOR_FAILURES
@@ -175,9 +195,12 @@ class Looker:
         def spent() -> float:
             return 1.0 if self._is_stopping else (monotonic() - began) / seconds
 
-        bounds = self._looking.Bounds(most_objects, spent, is_still=self._waiter is not None)
+        # Autograd has a thread for each GPU, and only the one that was refused is waiting.
+        is_refused = failed is not None and error is None
+        is_still = is_refused and len(allocator.gpus_with_memory(sys.modules["torch.cuda"])) == 1
+        bounds = self._looking.Bounds(most_objects, spent, is_still)
         look = self._looking.take_look(self._find_roots(error, self.main), bounds)
-        look = dataclasses.replace(look, has_stepped=self.has_stepped, failed=failed)
+        look = dataclasses.replace(look, steps=self.steps, failed=failed)
         looks.leave(looks.answer_file(self._folder, os.getpid(), asker), look)
 
 
