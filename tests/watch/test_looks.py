@@ -109,7 +109,8 @@ def test_a_look_calls_nothing_frees_nothing_and_keeps_nothing(watch, capsys):
     job.does("cache.update((n, {0: [n]}) for n in range(50_000)); gc.freeze(); gc.collect()")
     job.does("gc.set_threshold(20_000); ring = Touchy(); ring.append(ring)")
     job.does("garbage, held = weakref.ref(ring), weakref.ref(touchy); del ring")
-    state = "print(gc.get_threshold(), gc.get_freeze_count() > 0, threading.enumerate(), warnings.filters)"
+    collector = "gc.get_threshold(), gc.get_freeze_count() > 0"
+    state = f"print({collector}, threading.enumerate(), warnings.filters)"
     before = job.does(state)
     assert "touchy" in job.holders()
     assert job.does(state) == before
