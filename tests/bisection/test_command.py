@@ -38,7 +38,7 @@ class World:
             if version_key(first) <= version_key(release) <= version_key(last):
                 self.verdicts[release] = fields
 
-    def stored(self, request, release, extras, python, numpy, repeat):
+    def stored(self, request, release, extras, python, numpy, repeat, build):
         return self.kept.get((release, python))
 
     def keep(self, record):
@@ -46,7 +46,7 @@ class World:
 
     def measurer(self, release, python=None, numpy=None):
         verdict = functools.partial(self.measure, release=release, python=python)
-        return contextlib.nullcontext(types.SimpleNamespace(verdict=verdict))
+        return contextlib.nullcontext(types.SimpleNamespace(verdict=verdict, release=release))
 
     def measure(self, request, release, python):
         if len(self.measured) == self.interrupt_after:

@@ -127,9 +127,11 @@ def test_one_ranks_look_makes_no_other_time_out(watch, real_release, capsys):
     launcher = "python -m torch.distributed.run --standalone --nproc-per-node=2 job.py"
     process = watch.start(source, "--torch", real_release, command=launcher.split())
     pid = process.stdout.readline().strip()
-    watch.wait_for(lambda report: report["step_source"] == "model")
-    assert main(["explain", "--pid", pid, "--json"]) == 0
+    try:
+        watch.wait_for(lambda report: report["step_source"] == "model")
+        assert main(["explain", "--pid", pid, "--json"]) == 0
+    finally:
+        Path("end").touch()  # the ranks have sessions of their own, which the fixture cannot end
     assert json.loads(capsys.readouterr().out)["holders"][0]["chain"][0] == "records"
-    Path("end").touch()
     said = process.communicate()[1]
     assert process.returncode == 0, said
