@@ -2,9 +2,9 @@
 
 nn.LSTM used to be a loop of torch's own operators, each of which saved what its gradient needed.
 It now hands a whole layer to oneDNN, which is much faster. oneDNN keeps one workspace for the
-backward pass, about twice the size of those saved tensors, and its backward pass takes more on top.
-Turning oneDNN off brings back the loop, with its memory and its speed. Inference keeps no
-workspace.
+backward pass, about twice the size of those saved tensors, and takes scratch memory on top. Part of
+that is never written, so resident memory rises less than what is allocated. Turning oneDNN off
+brings back the loop, with its memory and its speed.
 """
 
 from __future__ import annotations

@@ -119,9 +119,12 @@ def _is_not_in_release(error: BaseException) -> bool:
     """Whether torch, or a scenario's `setup`, says so. An abstract method is the user's to fill."""
     if not isinstance(error, NotImplementedError) or not str(error):
         return False
-    *_, last = _entries(error.__traceback__)
+    *callers, last = _entries(error.__traceback__)
     code, module = last.tb_frame.f_code, str(last.tb_frame.f_globals.get("__name__"))
-    if module == "__scenario__" and code.co_name in ("setup", "<module>"):
+    # A function that `setup` calls may be abstract, so it counts only with the documented words.
+    raisers = [*callers, last] if str(error).startswith("needs ") else [last]
+    names = {entry.tb_frame.f_code.co_name for entry in raisers}
+    if module == "__scenario__" and names & {"setup", "<module>"}:
         return True
     if dis.opname[code.co_code[last.tb_lasti]] != "RAISE_VARARGS":
         return True  # it came out of native code
