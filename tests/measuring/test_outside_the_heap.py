@@ -165,7 +165,7 @@ def test_a_process_that_is_killed(measure, kept, verdict):
         ("def step(): raise NotImplementedError('subclasses decode')", "error"),
         ("def decode(): raise NotImplementedError('todo')\ndef setup(): decode()", "error"),
         ("def setup(): raise NotImplementedError('needs torch 9')", "unsupported"),
-        ("def new(): raise NotImplementedError('needs torch 9')\ndef setup(): new()", "unsupported"),
+        ("def new(): raise NotImplementedError('needs 9.0')\ndef setup(): new()", "unsupported"),
         ("def step(): raise NotImplementedError('needs a subclass')", "error"),
         ("import torch\ndef step(): torch.sharded()", "unsupported"),
         ("import torch\ndef step(): torch._forward_unimplemented()", "error"),
