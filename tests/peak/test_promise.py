@@ -205,6 +205,19 @@ def test_a_failure_in_the_first_backward_pass_is_in_step_1(peak, optimizer):
     assert (failed["phase"], failed["step"]) == ("backward", 1)
 
 
+def test_varying_batches_close_to_the_capacity_get_no_promise(peak):
+    source = """\
+        lengths = [2] * 9000
+        lengths[7000] = 100
+        for batch in DataLoader(lengths, 4, collate_fn=lambda rows: torch.ones(max(rows))):
+            step(len(batch))
+    """
+    roomy = peak(source)
+    tight = peak(source, capacity=int(1.05 * roomy["reserved_bytes"]))
+    assert (roomy["fits"], tight["fits"]) == (True, None)
+    assert "--min-steps 2250" in json.dumps(tight["unsure"])
+
+
 def test_nothing_is_promised_before_the_optimizer_has_taken_a_step(peak):
     found = peak("adam = torch.optim.Adam(model.parameters())\nwhile True: step(1)", budget=0.05)
     assert found["fits"] is None

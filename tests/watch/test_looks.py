@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from torchleak.cli.main import main
-from torchleak.protocol.looks import LOOKS_FOLDER, FailedRequest, Look, answer_file, leave
+from torchleak.protocol.looks import LOOKS_FOLDER, DeniedRequest, Look, answer_file, leave
 from torchleak.support.units import MIB
 from torchleak.trace.steps import Identity
 from torchleak.watch.looks import Looks
@@ -140,7 +140,7 @@ def test_secrets_in_keys_are_hidden(watch, capsys, monkeypatch):
 
 def test_a_later_look_does_not_replace_that_at_the_failure(tmp_path):
     (tmp_path / LOOKS_FOLDER).mkdir()
-    failure = Look(1, Identity(), "", "cpu", {}, [], (), 5.0, 1.0, 7, FailedRequest(9, None, None))
+    failure = Look(1, Identity(), "", "cpu", {}, [], (), 5.0, 1.0, 7, DeniedRequest(9, None, None))
     looks = Looks()
     for asker, look, kept in (
         ("failure", failure, True),

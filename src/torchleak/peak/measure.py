@@ -12,7 +12,7 @@ from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.peak_rule import LEAST_STEPS, PeakRule
 from torchleak.measuring.request import Request
 from torchleak.measuring.runner import Runner
-from torchleak.peak.certainty import fills_up, gaps_in_data, later_loader
+from torchleak.peak.certainty import fills_up, gaps_in_data, later_loader, may_fragment
 from torchleak.peak.model import Capacity, Peak
 from torchleak.protocol.jobs import Step
 from torchleak.protocol.messages import Environment
@@ -205,6 +205,8 @@ def _reasons_to_be_unsure(
         if peak.was_stopped and peak.step_source not in ("run", "scenario"):
             yield from fills_up(profile, running, spare)
             yield from later_loader(profile, running, spare)
+            if spare >= 0 and not profile.refusal:
+                yield from may_fragment(profile, room)
         if 0 <= spare < profile.convolution_workspace[0]:
             yield (
                 f"{format_bytes(spare)} is left, and cuDNN may need "

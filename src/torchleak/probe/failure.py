@@ -16,7 +16,7 @@ from typing import Iterable, Iterator
 
 from torchleak.probe.devices import Device, DeviceAbsent
 from torchleak.probe.origin import origin_of
-from torchleak.protocol.looks import FailedRequest
+from torchleak.protocol.looks import DeniedRequest
 from torchleak.protocol.messages import Raised
 from torchleak.support.units import parse_bytes
 from torchleak.trace.counters import Resource
@@ -102,17 +102,17 @@ def describe(error: BaseException, device: Device) -> Raised:
     )
 
 
-def failed_request(error: BaseException) -> FailedRequest:
+def failed_request(error: BaseException) -> DeniedRequest:
     text = str(error)
     request = _REQUEST.search(text) or _HOST_REQUEST.search(text)
     size = parse_bytes(request.group(1).replace("bytes", "B")) if request else None
     return request_at(size, reversed(list(traceback.walk_tb(error.__traceback__))))
 
 
-def request_at(size: int | None, innermost_first: Iterable[tuple[FrameType, int]]) -> FailedRequest:
+def request_at(size: int | None, innermost_first: Iterable[tuple[FrameType, int]]) -> DeniedRequest:
     places = ((frame.f_code.co_filename, line) for frame, line in innermost_first)
     file, line = next((place for place in places if origin_of(place[0]) == "user"), (None, None))
-    return FailedRequest(size, file, line)
+    return DeniedRequest(size, file, line)
 
 
 def _is_not_in_release(error: BaseException) -> bool:

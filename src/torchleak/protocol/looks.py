@@ -33,7 +33,7 @@ class LookWanted(Message):
 
 
 @dataclass(frozen=True)
-class FailedRequest:
+class DeniedRequest:
     requested_bytes: int | None
     file: str | None
     line: int | None
@@ -55,7 +55,7 @@ class Look(Message):
     seconds: float
     steps: int = 0
     """Of all kinds, so far."""
-    failed: FailedRequest | None = None
+    failed: DeniedRequest | None = None
 
     @property
     def is_whole(self) -> bool:

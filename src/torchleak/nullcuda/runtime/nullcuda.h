@@ -43,6 +43,7 @@ size_t nullcuda_capacity(void);
 size_t nullcuda_limit(void);
 void nullcuda_count_pinned(ptrdiff_t change);
 void nullcuda_publish(int device, ptrdiff_t change);
+int nullcuda_is_on_device(const void *pointer);
 void nullcuda_read_back(void);
 int nullcuda_launch(void);
 int nullcuda_launch_without_workspace(enum pretence library, size_t most_bytes);

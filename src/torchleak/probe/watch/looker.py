@@ -21,7 +21,7 @@ from torchleak.probe.failure import summarise
 from torchleak.probe.internals import process_group_timeouts
 from torchleak.probe.program.attachment import is_loader_worker
 from torchleak.protocol import looks
-from torchleak.protocol.looks import Asker, FailedRequest, LookWanted
+from torchleak.protocol.looks import Asker, DeniedRequest, LookWanted
 from torchleak.protocol.messages import ProbeFailed
 
 _SECONDS_BETWEEN_POLLS, _SHORT_SLEEP = 0.25, 0.002
@@ -52,7 +52,7 @@ class Looker:
         self._waiter: int | None = None
         self._next_failure, self._next_poll = 0.0, monotonic() + _SECONDS_BETWEEN_POLLS
         self._is_announced = False
-        self._failure: tuple[FailedRequest, BaseException | None] | None = None
+        self._failure: tuple[DeniedRequest, BaseException | None] | None = None
         self._thread: int | None = None
         self._is_running = self._is_stopping = False
         self._alarm = allocate_lock()
@@ -101,7 +101,7 @@ class Looker:
         finally:
             self._waiter = None
 
-    def look_at_failure(self, failed: FailedRequest, error: BaseException | None = None) -> None:
+    def look_at_failure(self, failed: DeniedRequest, error: BaseException | None = None) -> None:
         """Without `error`, the request has only just been refused, and may yet be caught."""
         self._refusal_seen_at = None
         if self._is_running and (error or monotonic() >= self._next_failure):
@@ -174,7 +174,7 @@ class Looker:
     def _awaits_a_step(self) -> bool:
         return self._waiter is None and not self._is_stopping
 
-    def _answer_failure(self, failed: FailedRequest, error: BaseException | None) -> None:
+    def _answer_failure(self, failed: DeniedRequest, error: BaseException | None) -> None:
         began = monotonic()
         try:
             self._look("failure", looks.MOST_OBJECTS // 2, error, failed)
@@ -188,7 +188,7 @@ class Looker:
         asker: Asker,
         most_objects: int,
         error: BaseException | None = None,
-        failed: FailedRequest | None = None,
+        failed: DeniedRequest | None = None,
     ) -> None:
         began, seconds = monotonic(), _seconds_for_a_look()
 
