@@ -91,9 +91,9 @@ def test_both_sides_of_a_boundary_get_one_numpy(wheels, version_of):
     assert budget.measure(store.entries()).total < 3_500_000  # one torch of 2 MB, not two
 
 
-@pytest.mark.parametrize("field", ["version", "python", "numpy"])
+@pytest.mark.parametrize("field", ["torch", "python", "numpy"])
 def test_versions_never_reach_a_path_unchecked(field, no_settings):
-    with pytest.raises(UsageError), use_environment(**{"version": "2.8.0", field: "../3.1.1"}):
+    with pytest.raises(UsageError), use_environment(**{"torch": "2.8.0", field: "../3.1.1"}):
         pass
     assert not cache_dir().exists()
 

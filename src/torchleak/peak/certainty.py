@@ -90,7 +90,7 @@ def may_fragment(profile: Profile, room: int) -> Iterator[str]:
     if profile.steps < max(lengths, default=0) and reserved * _LATER_FRAGMENTATION > room:
         yield (
             f"the batches vary in size, and the allocator has reserved {format_bytes(reserved)} "
-            f"already, which later ones may fragment; --min-steps {max(lengths)} follows a whole pass"
+            f"already, which later ones may fragment; --min-steps {max(lengths)} follows them all"
         )
 
 
