@@ -43,12 +43,13 @@ class Side:
         return [float(word) / steps for word in self.process.stdout.readline().split()]
 
 
-def slowdown(python: Path, shape: str, rounds: int) -> None:
+def slowdown(python: Path, shape: str, rounds: int, skipped: int) -> None:
     with ExitStack() as held:
         plain, watched = (Side(held, *before, python, PROGRAM, shape) for before in ((), WATCH))
         plain.turn(3, 10), watched.turn(3, 10)
         bare, padded = plain.turn(10, 0)[0], plain.turn(10, 200)[0]
         products = max(0, round(200 * (STEP_SECONDS - bare) / (padded - bare)))
+        watched.turn(skipped or 1, products)
         controller = psutil.Process(watched.process.pid)
         before, started = sum(controller.cpu_times()[:2]), time.monotonic()
         pairs = []
@@ -109,15 +110,18 @@ def main() -> None:
     )
     parser.add_argument("--torch", default="latest")
     parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--after", type=int, default=0, metavar="STEPS", help="skip the first")
+    parser.add_argument("--only", choices=SHAPES)
     options = parser.parse_args()
     if sys.platform == "linux":  # cores differ in speed from moment to moment
         os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     with use_environment(parse_version(options.torch)) as interpreter:
         os.environ.update(interpreter.environment)
-        for shape in SHAPES:
-            slowdown(interpreter.executable, shape, options.rounds)
-        time_to_look(interpreter.executable)
-        time_to_warn(interpreter.executable)
+        for shape in [options.only] if options.only else SHAPES:
+            slowdown(interpreter.executable, shape, options.rounds, options.after)
+        if not options.only:
+            time_to_look(interpreter.executable)
+            time_to_warn(interpreter.executable)
 
 
 if __name__ == "__main__":

@@ -135,6 +135,7 @@ def test_a_broken_one_is_named_and_stops_nothing_else(project):
 
 
 @pytest.mark.real_torch
+@pytest.mark.long
 def test_the_example_in_the_folders_readme_runs_on_a_real_release(real_python, project):
     write(Path("benchmarks/README.md").read_text().split("```python")[1].split("```")[0])
     out, _ = project.call("asv", "run", "-q", "-b", r"mine.*\(64", "-E", f"existing:{real_python}")

@@ -33,6 +33,7 @@ def compare(project):
     return run
 
 
+@pytest.mark.long
 def test_a_higher_peak_fails_the_gate_that_asks_for_it(project, compare):
     found = json.loads(
         compare("sound", "grows", "case.py", "--json", "--fail-on=leak,peak", status=1)

@@ -19,6 +19,7 @@ _PASSES_TO_TELL = 4
 # Before Python 3.12 each call and line costs about half a microsecond. Set-up gets an allowance,
 # since nothing but a loop may ever mark a step.
 _EVENTS_A_SECOND, _EVENTS_FOR_SET_UP, _EVENTS_BESIDE_TORCH = 10_000, 20_000_000, 100_000
+_SHARE_BESIDE_TORCH = 0.2  # of those a second: there the loops only say where a step is
 _GAVE_UP = (
     "its loops are no longer followed, as that slows it down before Python 3.12; torch's own steps "
     "still are, and --loop LINE follows one loop whatever it costs"
@@ -47,7 +48,8 @@ class LightLoops(Loops):
     def can_afford(self, events: int) -> bool:
         self._events += events
         allowed = _EVENTS_BESIDE_TORCH if self._has_torch_steps else _EVENTS_FOR_SET_UP
-        allowed += int(_EVENTS_A_SECOND * (time.monotonic() - self._counted_since))
+        rate = _EVENTS_A_SECOND * (_SHARE_BESIDE_TORCH if self._has_torch_steps else 1)
+        allowed += int(rate * (time.monotonic() - self._counted_since))
         if self.steps.only == "loop" or (self._events <= allowed and not self.steps.only):
             return True
         if not self._has_torch_steps and not self.steps.only and self._began:
