@@ -99,7 +99,9 @@ def explain(capsys, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("source", "expected"), [(LIGHTNING, ["kept_graph"]), (TRANSFORMERS, [])], ids=["lit", "hf"]
+    ("source", "expected"),
+    [(LIGHTNING, ["kept_graph"]), (TRANSFORMERS, ["growing_container"])],
+    ids=["lit", "hf"],
 )
 def test_a_trainers_leak(source, expected, capsys):
     Path("train.py").write_text(source)

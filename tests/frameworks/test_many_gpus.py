@@ -59,7 +59,17 @@ for epoch in range(2):
 )
 def test_the_optimizers_state_is_one_ranks(in_project, capsys, source, command, gpus, shared_by):
     Path("fit.py").write_text(MODEL + source)
-    status = main(["peak", "--json", "--device=nullcuda", f"--gpus={gpus}", "--", *command.split()])
+    status = main(
+        [
+            "peak",
+            "--json",
+            "--device=nullcuda",
+            f"--gpus={gpus}",
+            "--budget=20",
+            "--",
+            *command.split(),
+        ]
+    )
     found = json.loads(capsys.readouterr().out)
     assert (status, found["error"], found["gpus"]) == (0, None, gpus)
     state = found["highest_in_step"]["optimizer"]

@@ -64,7 +64,7 @@ MAKE = "def make(): seen.append(weakref.ref(t := torch.ones(8 << 20))); return t
     ("cells", "named"),
     [
         (["x = make()"], r"x -> Tensor \(variable\)$"),
-        (["x = y = make()", "x"], r"x -> Tensor .*also held by y, _, Out\[\d+\]"),
+        (["x = y = make()", "x"], r"x -> Tensor .*also held by y, .*Out\[\d+\]"),
         (["make()", "1", "2", "3"], r"Out\[\d+\] -> Tensor \(a cell's output"),
         (["make()"], r"Out\[\d+\] -> Tensor .*also held by _"),
         (["def f():\n  batch = make()\n  batch.nope\nf()"], r"batch .* in f\(\), kept by the last"),

@@ -31,7 +31,7 @@ def find_sharers(graph: BoundedGraph, parts: list[int]) -> dict[int, list[tuple[
             for each in referrers
             for top in [variable_of[each]]
         }
-        sizes = {name: size for place in places for name in names.of(*place)}
+        sizes = {name: size for place in sorted(places) for name in names.of(*place)}
         for part in {part_of[held], *below.get(held, ())} - {-1}:
             shared[part].update(sizes)
     found = {}

@@ -57,6 +57,7 @@ class Groups:
             _replace(self._c10d, name, stand_in, self._stands_in)
         _replace(self._dist.utils, "_verify_param_shape_across_processes", _verify, self._stands_in)
         after_import("torch.distributed.checkpoint.default_planner", self._accept_missing_shards)
+        after_import("torch.distributed.fsdp._optim_utils", self._name_other_ranks_parameters)
         _let_the_watchdog_catch_up(self._dist.Reducer)
         if self.ranks:
             stop_waiting_for_workers(self._dist.TCPStore)
@@ -72,6 +73,22 @@ class Groups:
             lambda original, given: original(global_plan=[], metadata=planner.Metadata({})),
             self._stands_in,
         )
+
+    def _name_other_ranks_parameters(self, states: Any) -> None:
+        """To save the optimizer, FSDP 1 gathers all ranks' names and checks that none is missing.
+
+        Not by `_replace`, which needs the compiler: that imports this module as it loads.
+        """
+        if (convert := getattr(states, "_convert_state_with_orig_params", None)) is None:
+            return
+
+        def with_all_names(keys: Any, to_index: Any, to_unit: Any, *rest: Any, **named: Any) -> Any:
+            own = {name for key in keys for name in key.unflat_param_names}
+            others = [states._OptimStateKey((name,), True) for name in to_unit if name not in own]
+            # Its own go last, since a unit's last parameter gives the states' dtype.
+            return convert([*others * self._is_alone, *keys], to_index, to_unit, *rest, **named)
+
+        states._convert_state_with_orig_params = with_all_names
 
     def _rendezvous(self, original: Any, given: dict[str, Any]) -> Iterator[tuple[Any, int, int]]:
         query = dict(parse_qsl(urlsplit(str(given["url"])).query))
