@@ -68,6 +68,7 @@ def test_latin_1_folders(project):
     assert main(["merge", folder]) == 0 and len(project.entries()) == 2
 
 
+@pytest.mark.long
 def test_a_timing_without_times_is_taken_again(project, capsys):
     identity = {"scenario": "import_torch", "variant": None, "workload": "import"}
     project.store("2.8.0", kind=Timing, method=TIMING_METHOD, peak_resident_bytes=-5, **identity)

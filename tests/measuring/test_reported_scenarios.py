@@ -29,6 +29,7 @@ def measure(real_release):
         )
 
 
+@pytest.mark.long
 def test_jit_keeps_the_weight_and_the_workaround_frees_it(measure):
     record = measure("jit_freeze")
     assert record.verdict == "leak"

@@ -271,6 +271,7 @@ print(mask.text(" ".join(secrets)).count("<masked>"))
 """
 
 
+@pytest.mark.long
 def test_long_lines_and_many_secrets_do_not_hang_it():
     """Seconds in all, where any quadratic search would take hours."""
     assert subprocess.check_output([sys.executable, "-c", LARGE], timeout=600).split() == [b"30000"]
