@@ -86,8 +86,10 @@ class Record(Entry, kw_only=True, frozen=True, tag="verdict"):
     growth: dict[str, Rate] = {}
     """Per step, for every counter that still grew at the end."""
     curve: list[tuple[Amount | Rate, Difference]] = []
-    """By step, or by the second for a process that was followed from outside."""
-    """At most 32 points of (step, growth of `counter` since the first step)."""
+    """At most 32 points of (step, growth of `counter` since the first step).
+
+    For a process that was followed from outside, a second stands in for the step.
+    """
     notes: list[str] = []
     details: dict[str, Any] = {}
     conditions: str = ""

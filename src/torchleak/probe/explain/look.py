@@ -11,9 +11,9 @@ from typing import Callable, Iterator, NamedTuple
 
 from torchleak.probe import allocator
 from torchleak.probe.explain.bounded_graph import BoundedGraph
+from torchleak.probe.explain.keepers import find_keepers
 from torchleak.probe.explain.parts import DEVICE, find_parts
 from torchleak.probe.explain.roots import Root, Roots
-from torchleak.probe.explain.sharers import find_sharers
 from torchleak.probe.gpu_use import gpu_use
 from torchleak.probe.internals import without_torch_overrides
 from torchleak.probe.observers import identify_process
@@ -45,9 +45,9 @@ def take_look(
         graph = BoundedGraph(roots, bounds.most_objects, bounds.spent, is_still=bounds.is_still)
         graph.weigh(DEVICE)
         parts, sampled = find_parts(graph), graph.sampled()
-        sharers = find_sharers(graph, [part.index for part in parts])
+        keepers = find_keepers(graph, [part.index for part in parts])
         for part in parts:
-            own, *others = sharers[part.index]
+            own, *others = keepers[part.index]
             for holder in filter(lambda holder: holder.bytes, part.holders()):
                 holder.is_estimate = part.index in sampled
                 names = (f"{root.prefix}{name}" for root, name in others)

@@ -33,8 +33,7 @@ class Part:
 
     @property
     def is_sizeable_for_a_library(self) -> bool:
-        weight = self.weight
-        return bool(weight.counted or weight.nodes or weight.total >= LEAST_OF_A_LIBRARY)
+        return _is_sizeable(self.weight, LEAST_OF_A_LIBRARY)
 
     def holders(self) -> list[LiveHolder]:
         weight = self.weight
@@ -75,8 +74,8 @@ def find_parts(graph: ObjectGraph) -> list[Part]:
     ]
 
 
-def _is_sizeable(weight: Weight) -> bool:
-    return bool(weight.counted or weight.nodes or weight.total >= LEAST_ON_HOST)
+def _is_sizeable(weight: Weight, least: int = LEAST_ON_HOST) -> bool:
+    return bool(weight.counted or weight.nodes or weight.total >= least)
 
 
 def _example(graph: ObjectGraph, index: int, own: Weight) -> int:

@@ -14,7 +14,7 @@ _MOST_SHARERS = 12
 _LEAST_SHARE, _LEAST_BYTES = 0.25, 1024
 
 
-def find_sharers(graph: BoundedGraph, parts: list[int]) -> dict[int, list[tuple[Root, str]]]:
+def find_keepers(graph: BoundedGraph, parts: list[int]) -> dict[int, list[tuple[Root, str]]]:
     """For each part its own variable, and then the others that lead to much of it."""
     variable_of, part_of = _ancestors(graph, set(parts))
     names, below = _Names(graph), defaultdict(list)
