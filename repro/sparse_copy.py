@@ -1,8 +1,8 @@
-"""Every sparse tensor that is copied or unpickled outside torch.load stays alive.
+"""Every sparse tensor that copy.copy makes stays alive.
 
 Rebuilding a sparse tensor appends it to a list, so that torch.load can validate it once its
-storages have been read, and then empty the list. copy.copy and pickle.loads rebuild tensors with
-the same function, but nothing empties the list after them. It keeps the indices and the values.
+storages have been read, and then empty the list. copy.copy rebuilds tensors with the same
+function, but nothing empties the list after it. It keeps the indices and the values.
 """
 
 from __future__ import annotations
