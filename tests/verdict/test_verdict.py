@@ -7,10 +7,10 @@ from itertools import accumulate
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from verdict.scripted import follow, judged
+from verdict.scripted import answer_to, follow, judged, trace_of
 
 from torchleak.support.units import GIB, KIB, MIB
-from torchleak.trace.model import Exhaustion, Limits
+from torchleak.trace.model import Census, Exhaustion, Limits, Weighed
 from torchleak.trace.outcomes import exit_code
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
@@ -242,3 +242,16 @@ def test_a_tiny_leak_takes_no_blame_for_running_out():
 def test_a_jump_at_the_last_batch_is_final_only_if_the_program_has_ended(stop, verdict):
     samples = first(27, mapped=lambda step: 512 * KIB * (step >= 26))
     assert judged(samples, stop, source="backward").verdict == verdict
+
+
+@pytest.mark.parametrize(("left", "verdict"), [(6 * KIB, "clean"), (60 * KIB, "bounded")])
+def test_what_subtracting_a_log_leaves_is_no_plateau(left, verdict):
+    steps = list(range(2401))
+    heap = [40 * step + min(left, step * left // 500) for step in steps]
+    trace = trace_of({"step": steps, "heap": heap}, source="optimizer")
+    (process,) = trace.processes
+    process.censuses += [
+        Census(process.latest.step_kind, step, {"log": Weighed("log", {"heap": 40 * step})})
+        for step in (120, 960)
+    ]
+    assert answer_to(trace).verdict == verdict

@@ -22,12 +22,15 @@ class Unexplained:
     """With floors that are raised by the error of what was subtracted."""
     allowances: list[Allowance] = field(default_factory=list)
     too_large: list[Allowance] = field(default_factory=list)
+    subtracted: dict[str, float] = field(default_factory=dict)
+    """From each counter's growth over the whole series."""
 
     def subtract(self, counter: str, amounts: Sequence[float], error: float) -> None:
         """`error` is in bytes a step."""
         if counter in self.scales:
             column = self.samples[counter]
             self.samples[counter] = [value - round(part) for value, part in zip(column, amounts)]
+            self.subtracted[counter] = self.subtracted.get(counter, 0) + amounts[-1] - amounts[0]
             self.raise_floor(counter, error)
 
     def raise_floor(self, counter: str, floor: float) -> None:

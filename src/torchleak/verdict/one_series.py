@@ -194,7 +194,11 @@ def _beyond_tolerance(
 
 
 def _find_plateau(rest: Unexplained, kept: dict[str, Kept]) -> Plateau | None:
-    sizes = {name: kept[name].trend.gained for name in _largest_first(kept, Shape.SETTLED)}
+    sizes = {
+        name: kept[name].trend.gained
+        for name in _largest_first(kept, Shape.SETTLED)
+        if kept[name].trend.gained > limit.SPARE_CAPACITY * rest.subtracted.get(name, 0)
+    }
     for allowance in rest.allowances:
         if allowance.full_bytes:
             sizes[allowance.counter] = sizes.get(allowance.counter, 0) + allowance.full_bytes

@@ -64,6 +64,8 @@ RECORD_BYTES, RECORD_ERROR = 256, 0.2
 """Frameworks keep a small record of each epoch or task, whose weight can only be estimated."""
 BORROWED_RATE_ERROR = 0.1
 """The error of a rate that was weighed in one kind of step, when it is applied to another."""
+SPARE_CAPACITY = 1 / 8
+"""A list grows by this share at a time, so subtracting an even rate can leave as much behind."""
 COARSE_ERROR = 0.5
 """Kept blocks pin more pages than they fill."""
 PLATEAU_OVER_CAP = 2
