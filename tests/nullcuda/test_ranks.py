@@ -157,6 +157,71 @@ def test_a_rank_that_the_program_singles_out_is_counted(torchleak):
     assert "ranks 0, 2 and 5 were simulated" in " ".join(found["notes"])
 
 
+PIPELINE = """
+import sys, torch, torch.distributed as dist
+dist.init_process_group("nccl")
+stage, stages = dist.get_rank(), dist.get_world_size()
+layer = torch.nn.Linear(4096, 4096 * min(1 + stage, stages - stage), False, "cuda")
+while True:
+    batch = torch.ones(8, 4096, device="cuda")
+    if stage:
+        dist.recv(batch, stage - 1)
+    layer(batch).sum().backward()
+    if stage + 1 < stages:
+        dist.batch_isend_irecv([dist.P2POp(dist.isend, batch, stage + 1)])[0].wait()
+"""
+
+
+@real
+@long
+def test_every_stage_of_a_pipeline_counts_or_nothing_is_promised(torchleak):
+    Path("stages.py").write_text(PIPELINE)
+
+    def peak(*options):
+        command = ["torchrun", "--nproc-per-node=5", "stages.py"]
+        return json.loads(torchleak("peak", "--json", *options, "--", *command).stdout)
+
+    whole = peak()
+    assert (whole["fits"], whole["categories"]["parameters"]) == (True, 192 * MIB)
+    assert "Of 5 ranks, ranks 0, 1, 2, 3 and 4 were simulated." in whole["notes"]
+    longer = peak("--gpus=20")
+    assert longer["fits"] is None and "no process for rank" in " ".join(longer["unsure"])
+
+
+FILLING = """
+import sys, torch, torch.distributed as dist, torch.multiprocessing as mp
+def fill(rank):
+    torch.cuda.set_device(rank)
+    dist.init_process_group("nccl", "tcp://127.0.0.1:1", rank=rank, world_size=2)
+    flag = torch.ones(1, device="cuda")
+    dist.all_reduce(flag)
+    for keeps in (False, False, True):
+        group = dist.new_group()
+        dist.all_reduce(flag, group=group)
+        keeps or dist.destroy_process_group(group)
+    torch.empty(15_600 << 20, dtype=torch.uint8, device="cuda")
+    dist.destroy_process_group()
+if __name__ == "__main__":
+    mp.spawn(fill, (), 2)
+"""
+
+
+@real
+@long
+def test_the_buffers_of_each_live_communicator_are_set_aside(torchleak):
+    Path("fill.py").write_text(FILLING)
+
+    def peak(*options):
+        done = torchleak("peak", "--json", "--gpus=2", *options, "--", "python", "fill.py")
+        return json.loads(done.stdout)
+
+    usual, chosen = peak(), peak("--context=512MiB")
+    assert (usual["fits"], usual["nccl_bytes"]) == (False, 2 * 256 * MIB)
+    assert usual["shortfall_bytes"] == pytest.approx((15_600 + 1024 - 16_384) * MIB, abs=MIB)
+    assert (chosen["fits"], chosen["nccl_bytes"]) == (True, 0)
+    assert sorted(each["rank"] for each in chosen["processes"]) == [0, 1]
+
+
 @pytest.mark.parametrize(
     ("test", "named"),
     [
@@ -166,12 +231,18 @@ def test_a_rank_that_the_program_singles_out_is_counted(torchleak):
         ("os.environ['RANK'] == '5'", [5]),
         ("rank % 4 == 1", [1]),
         ("accelerator.process_index == 1", [1]),
+        ("0 < rank < world_size - 1", [1]),
+        ("rank >= 2 and rank < 5", [2, 3]),
+        ("rank > 0 and step > 3", []),
+        ("[64, 512, 512, 64, 1024, 64, 8, 8][rank]", [1, 4]),
+        ("{0: 'a', 3: 'b', 5: 'a'}[dist.get_rank()]", [3]),
+        ("config.widths[args.rank] or shards[rank] or widths[0]", [2]),
         ("rank == 0 and step == 3", []),
         ("frank == 3 or rank == True or rank > 1.5", []),
     ],
 )
 def test_which_ranks_a_source_singles_out(tmp_path, test, named):
-    (tmp_path / "train.py").write_text(f"if {test}: pass\n")
+    (tmp_path / "train.py").write_text(f"widths = (1, 1, 9)\nif {test}: pass\n")
     assert ranks_named_in([str(tmp_path / "train.py"), sys.executable], 8) == named
 
 

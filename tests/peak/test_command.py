@@ -60,7 +60,7 @@ def test_a_bad_range_is_refused(text, capsys):
 
 
 def test_the_context_follows_the_capacity_unless_it_is_given():
-    assert capacity_on("nullcuda", None, None) == Capacity(16 * GIB, 512 * MIB)
+    assert capacity_on("nullcuda", None, None) == Capacity(16 * GIB, 512 * MIB, 256 * MIB)
     assert capacity_on("nullcuda", 80 * GIB, None).context == 512 * MIB
     assert capacity_on("cuda", 8 * GIB, None).context == 256 * MIB
     assert capacity_on("nullcuda", 8 * GIB, 0).usable == 8 * GIB

@@ -1,5 +1,6 @@
 """`fits` is true only where the run has seen what decides it."""
 
+import dataclasses
 import json
 import os
 import textwrap
@@ -14,9 +15,11 @@ from torchleak.measuring.peak_rule import PeakRule
 from torchleak.measuring.request import Request
 from torchleak.measuring.runner import Runner
 from torchleak.peak import measure
+from torchleak.peak.largest import find_largest
 from torchleak.peak.measure import capacity_on, find_peak, with_need
 from torchleak.peak.model import Capacity
 from torchleak.protocol.peak import FindPeak
+from torchleak.report.peak import search_headline
 from torchleak.report.peak_json import peak_json
 from torchleak.support.units import GIB, MIB, format_bytes
 from torchleak.targets.load import load_target
@@ -216,6 +219,24 @@ def test_varying_batches_close_to_the_capacity_get_no_promise(peak):
     tight = peak(source, capacity=int(1.05 * roomy["reserved_bytes"]))
     assert (roomy["fits"], tight["fits"]) == (True, None)
     assert "--min-steps 2250" in json.dumps(tight["unsure"])
+
+
+@pytest.mark.long
+def test_the_largest_of_varying_batches_is_one_that_can_be_promised(measurer):
+    source = """\
+        import sys
+        lengths = [2] * 9000
+        lengths[7000] = 10 * int(sys.argv[1])
+        for batch in DataLoader(lengths, 4, collate_fn=lambda rows: torch.ones(max(rows))):
+            step(len(batch))
+    """
+    Path("train.py").write_text(PRELUDE + textwrap.dedent(source))
+    target = dataclasses.replace(load_target("train.py"), arguments=("{n}",))
+    request = Request(target, "nullcuda", limits=Limits(0.2))
+    room = capacity_on("nullcuda", GIB, 0)
+    search = find_largest(request, room, measurer, 1, 40, snapshot=False)
+    assert (search.peak.fits, search.tries[search.largest + 1].fits) == (True, None)
+    assert f"{search.largest + 1} comes too close" in search_headline(search)
 
 
 def test_nothing_is_promised_before_the_optimizer_has_taken_a_step(peak):

@@ -59,8 +59,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--context",
         type=any_size,
         metavar="SIZE",
-        help="set aside for a real GPU's context; 0 allows for none "
-        "(default: a 32nd of the capacity, at most 512MiB)",
+        help="set aside for a real GPU's context and NCCL's buffers; 0 allows for none "
+        "(default: a 32nd of the capacity, at most 512MiB, and a 64th for each communicator)",
     )
     add("--gpu", choices=GENERATIONS, help="the generation that nullcuda is (default: ampere)")
     add_file_option(parser, "--html", "also write one offline page with memory over a step", _PAGE)

@@ -57,10 +57,8 @@ def _about_ranks(job: AnyRunner) -> Iterator[str]:
     if played := sorted({each.rank for each in job.all(PlaysRank)}):
         *others, last = map(str, played)
         named = f"ranks {', '.join(others)} and {last} were" if others else f"rank {last} was"
-        yield (
-            f"Of {count:,} ranks, {named} simulated, and the others taken to be like them. NCCL's "
-            "own buffers lie outside PyTorch's allocator, and are not counted."
-        )
+        rest = ", and the others taken to be like them" if len(played) < count else ""
+        yield f"Of {count:,} ranks, {named} simulated{rest}."
     if count < asked:
         yield (
             f"The program had {count:,} of the {asked:,} GPUs that --gpus names: its launcher "

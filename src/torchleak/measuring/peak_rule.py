@@ -1,11 +1,19 @@
 """How long a program is followed: past the optimizer's state, its largest batch, a validation."""
 
+import dataclasses
 import time
 from collections import Counter
 
 from torchleak.measuring.runner import StopRule
 from torchleak.protocol.jobs import Reply
-from torchleak.protocol.messages import Message, OnDevice, PlaysRank, Progress, StartedCuda
+from torchleak.protocol.messages import (
+    Message,
+    OnDevice,
+    PlaysRank,
+    Progress,
+    StartedCuda,
+    WakesRank,
+)
 from torchleak.protocol.peak import BUDGETS_FOR_A_PASS, Profile, Stepped
 from torchleak.trace.model import Limits
 from torchleak.trace.steps import SOURCES, TRAINING, LoopProgress
@@ -146,7 +154,12 @@ class PeakRule(StopRule):
     @property
     def profiles(self) -> dict[int, Profile]:
         """The latest of each process."""
-        return {pid: message for pid, message in self.job.messages if isinstance(message, Profile)}
+        latest = {pid: each for pid, each in self.job.messages if isinstance(each, Profile)}
+        for pid, each in latest.items():
+            if each.process.rank is None:  # it may have left its group by then
+                process = dataclasses.replace(each.process, rank=self.job.ranks.get(pid))
+                latest[pid] = dataclasses.replace(each, process=process)
+        return latest
 
     @property
     def has_reported_since_refusal(self) -> bool:
@@ -204,6 +217,12 @@ class PeakRule(StopRule):
         """Simulated ranks that have not taken their steps. Each runs alone, at its own pace."""
         ranks = {each.rank for each in self.job.all(PlaysRank)}
         return ranks - {self.job.ranks.get(pid) for pid in self._done_at}
+
+    @property
+    def unplayed_ranks(self) -> set[int]:
+        """Those that were woken when no process was left to play them."""
+        played = {each.rank for each in self.job.all(PlaysRank)}
+        return {each.rank for each in self.job.all(WakesRank)} - played
 
     def _awaits_a_rank(self, now: float) -> bool:
         if self.job.request.device != "nullcuda":

@@ -2,10 +2,11 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from torchleak.measuring.peak_rule import BUDGETS_OF_PATIENCE
 from torchleak.protocol.findings import Frame
+from torchleak.protocol.gpus import LARGEST_MACHINE
 from torchleak.protocol.peak import BUDGETS_FOR_A_PASS, CATEGORIES, LoaderScan, Profile
 from torchleak.support.units import format_bytes
 from torchleak.trace.steps import LoopProgress
@@ -91,6 +92,16 @@ def may_fragment(profile: Profile, room: int) -> Iterator[str]:
         yield (
             f"the batches vary in size, and the allocator has reserved {format_bytes(reserved)} "
             f"already, which later ones may fragment; --min-steps {max(lengths)} follows them all"
+        )
+
+
+def unseen_ranks(profiles: Iterable[Profile], unplayed: Collection[int]) -> Iterator[str]:
+    """`unplayed` may do other work than the rest, and had no process. Rank 0 often does more."""
+    peaks = [profile.peak.allocated for profile in profiles if profile.process.rank]
+    if unplayed and peaks and max(peaks) > (1 + _RISE_THAT_MATTERS) * min(peaks):
+        yield (
+            f"the ranks differ, and this machine had no process for rank {min(unplayed)}; run it "
+            f"with one process for each stage, up to {LARGEST_MACHINE}, or use --device cuda"
         )
 
 

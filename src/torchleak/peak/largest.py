@@ -70,7 +70,9 @@ def find_largest(
         _check_limited(peak.request.device, room)
         if not (is_short_run and peak.was_stopped and peak.step_source != "scenario"):
             followed.add(number)
-        outcome = f"{'fits' if peak.fits else 'may fit'}, with {format_bytes(_need(peak) or 0)}"
+        outcome = (
+            f"{'fits' if peak.fits else 'may fit'}, with {format_bytes(peak.least_needed or 0)}"
+        )
         log.info(f"{number}: {'does not fit' if peak.fits is False else outcome}")
 
 
@@ -107,7 +109,9 @@ def next_number(low: int, high: int, needs: Mapping[int, int | None], room: int)
 
 
 def _need(peak: Peak) -> int | None:
-    return peak.least_needed if peak.fits is not False and peak.profile else None
+    """None where only a smaller number can be sure to fit."""
+    is_too_large = peak.fits is False or peak.is_tight
+    return peak.least_needed if peak.profile and not is_too_large else None
 
 
 class _ForkedTries:

@@ -12,7 +12,13 @@ from torchleak.measuring.measurer import Measurer
 from torchleak.measuring.peak_rule import LEAST_STEPS, PeakRule
 from torchleak.measuring.request import Request
 from torchleak.measuring.runner import Runner
-from torchleak.peak.certainty import fills_up, gaps_in_data, later_loader, may_fragment
+from torchleak.peak.certainty import (
+    fills_up,
+    gaps_in_data,
+    later_loader,
+    may_fragment,
+    unseen_ranks,
+)
 from torchleak.peak.model import Capacity, Peak
 from torchleak.protocol.jobs import Step
 from torchleak.protocol.messages import Environment
@@ -24,6 +30,8 @@ from torchleak.support.units import MIB, format_bytes
 # A context grows with the GPU, as its memory does. Reports show 140 MiB on a T4, and 815 MiB on
 # an A100 from before kernels were loaded lazily.
 _CONTEXT_SHARE, _LARGEST_CONTEXT = 32, 512 * MIB
+# So do the buffers of each NCCL communicator. Reports show 688 MB on an A100 (NVIDIA/nccl#964).
+_COMMUNICATOR_SHARE, _LARGEST_COMMUNICATOR = 64, 1024 * MIB
 # Building a large model is set-up, and recording slows it.
 _LEAST_TIMEOUT = 120.0
 # On cpu, less than this beside the tensors is malloc's slack and torch's own late imports.
@@ -41,13 +49,16 @@ def capacity_on(device: str, capacity: int | None, context: int | None) -> Capac
                 "--device cuda with --capacity"
             )
         return Capacity(capacity)
+    per_communicator = 0
     if context is None:
+        if device == "nullcuda":
+            per_communicator = min(_LARGEST_COMMUNICATOR, capacity // _COMMUNICATOR_SHARE)
         context = min(_LARGEST_CONTEXT, capacity // _CONTEXT_SHARE) // (2 * MIB) * (2 * MIB)
     if capacity - context < 2 * MIB:
         raise UsageError(
             f"--context leaves nothing of the capacity of {format_bytes(capacity)}; lower it"
         )
-    return Capacity(capacity, context)
+    return Capacity(capacity, context, per_communicator)
 
 
 def likely_device(request: Request) -> str:
@@ -72,6 +83,7 @@ def find_peak(
     Recording starts at the import of torch and differs by device, and the hooks for cpu would
     change a GPU's peak. So a program that uses another device is run again.
     """
+    room = dataclasses.replace(room, nccl=0)
     request = dataclasses.replace(
         request,
         capacity=room.usable if request.device == "nullcuda" else None,
@@ -88,6 +100,7 @@ def find_peak(
             snapshot,
             budget=None if is_short_run else request.limits.budget,
             has_room_enough=has_room_enough,
+            communicator_bytes=room.per_communicator,
         )
         measurer.run(task, job, preloads=preloads)
         tried.add(device)
@@ -149,7 +162,7 @@ def _read(job: Runner[PeakRule], room: Capacity, release: str | None, refusal: s
     notes = [f"The program was ended early: {refusal}."] if refusal and not failure else []
     peak = Peak(
         request,
-        room,
+        dataclasses.replace(room, nccl=profile.nccl_bytes if profile else 0),
         release or (environment.torch if environment else None),
         profile,
         tuple(profiles.values()),
@@ -165,8 +178,14 @@ def _read(job: Runner[PeakRule], room: Capacity, release: str | None, refusal: s
         _host_peak(job, profiles),
     )
     unsure = () if failure else tuple(dict.fromkeys(_reasons_to_be_unsure(job, peak, profiles)))
+    tight = () if failure else tuple(dict.fromkeys(_reasons_to_want_more_room(peak)))
     fits = _fits(job, peak)
-    return dataclasses.replace(peak, fits=None if fits and unsure else fits, unsure=unsure)
+    return dataclasses.replace(
+        peak,
+        fits=None if fits and (unsure or tight) else fits,
+        unsure=(*unsure, *tight),
+        is_tight=bool(fits and tight and not unsure),
+    )
 
 
 def _fits(job: Runner[PeakRule], peak: Peak) -> bool | None:
@@ -205,17 +224,19 @@ def _reasons_to_be_unsure(
         if peak.was_stopped and peak.step_source not in ("run", "scenario"):
             yield from fills_up(profile, running, spare)
             yield from later_loader(profile, running, spare)
-            if spare >= 0 and not profile.refusal:
-                yield from may_fragment(profile, room)
-        if 0 <= spare < profile.convolution_workspace[0]:
-            yield (
-                f"{format_bytes(spare)} is left, and cuDNN may need "
-                f"{format_bytes(profile.convolution_workspace[0])} for a convolution; only "
-                "--device cuda can tell"
-            )
     ranks = {each.process.rank for each in profiles.values()}
     for rank in sorted(job.rule.unfinished_ranks - ranks) if peak.was_stopped else ():
         yield f"rank {rank} was still setting up when the others were done; raise --timeout"
+    if len(ranks) > 1:
+        yield from unseen_ranks(profiles.values(), job.rule.unplayed_ranks)
+
+
+def _reasons_to_want_more_room(peak: Peak) -> Iterator[str]:
+    if peak.was_stopped and peak.step_source not in ("run", "scenario"):
+        for profile in peak.processes:
+            room = peak.room.usable or profile.device_size
+            if room and profile.peak.allocated <= room and not profile.refusal:
+                yield from may_fragment(profile, room)
 
 
 def _with_all_of_the_host(profile: Profile) -> Profile:

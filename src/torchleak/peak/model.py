@@ -17,10 +17,18 @@ class Capacity:
     capacity: int | None = None
     context: int = 0
     """Set aside for what a real device takes before the first tensor."""
+    per_communicator: int = 0
+    """Set aside on nullcuda for NCCL's buffers, unless the user has chosen the context."""
+    nccl: int = 0
+    """What that came to in a run."""
+
+    @property
+    def set_aside(self) -> int:
+        return self.context + self.nccl
 
     @property
     def usable(self) -> int | None:
-        return None if self.capacity is None else self.capacity - self.context
+        return None if self.capacity is None else self.capacity - self.set_aside
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,8 @@ class Peak:
     """On cpu, of all the job's processes. Otherwise of the fullest, with its workers."""
     unsure: tuple[str, ...] = ()
     """Why the program may need more than was seen."""
+    is_tight: bool = False
+    """The only such reason is that it came close to the capacity."""
     with_room: "Peak | None" = None
     """Where it did not fit in nullcuda, a second run that was refused nothing."""
 

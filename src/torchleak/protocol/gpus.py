@@ -7,11 +7,11 @@ GPUS_VARIABLE = "TORCHLEAK_NULLCUDA_GPUS"
 DEVICES_VARIABLE = "TORCHLEAK_NULLCUDA_DEVICES"
 MOST_GPUS = 65_536
 USUAL_MACHINE = 8
-_LARGEST_MACHINE = 16  # older releases of torch refuse more
+LARGEST_MACHINE = 16  # older releases of torch refuse more
 
 
 def on_one_machine(gpus: int) -> int:
-    return gpus if gpus <= _LARGEST_MACHINE else USUAL_MACHINE
+    return gpus if gpus <= LARGEST_MACHINE else USUAL_MACHINE
 
 
 def device_variables(gpus: int) -> dict[str, str]:

@@ -104,6 +104,13 @@ class PlaysRank(Message):
 
 
 @dataclass(frozen=True)
+class WakesRank(Message):
+    """On nullcuda: no other rank can stand for this one."""
+
+    rank: int
+
+
+@dataclass(frozen=True)
 class MissedTriton(Final):
     pass
 

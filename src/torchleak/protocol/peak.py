@@ -50,6 +50,8 @@ class FindPeak(Task):
     """The user's, in seconds. With it, the data is looked through for its largest batch."""
     has_room_enough: bool = False
     """nullcuda grants whatever is asked for, beyond the capacity that it reports."""
+    communicator_bytes: int = 0
+    """What each of NCCL's communicators takes of nullcuda's capacity."""
     observer = "peak.observer:PeakObserver"
     at_import = "peak.observer:start"
 
@@ -220,6 +222,8 @@ class Profile(Message):
     pinned_bytes: int | None = None
     convolution_workspace: tuple[int, int] = (0, 0)
     """The least and the most that cuDNN would take on top of the peak."""
+    nccl_bytes: int = 0
+    """The most that nullcuda set aside for NCCL's buffers."""
     guesses: tuple[Guess, ...] = ()
     scans: tuple[LoaderScan, ...] = ()
     variation: Variation = "constant"

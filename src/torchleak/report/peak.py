@@ -74,11 +74,15 @@ def _shortfall_headline(peak: Peak, capacity: str) -> str:
 
 def search_headline(search: LargestSearch) -> str:
     if search.largest is None:
-        return f"no {PLACEHOLDER} from {search.low} to {search.high} fits"
+        fits = "is sure to fit" if search.peak.is_tight else "fits"
+        return f"no {PLACEHOLDER} from {search.low} to {search.high} {fits}"
     if search.largest == search.high and search.peak.is_undecided:
         return f"largest {search.largest}: the top of the range was not seen to fail"
     if search.largest == search.high:
         return f"largest {search.largest}: the top of the range fits, so a greater one may too"
+    if search.tries[search.largest + 1].is_tight:
+        seen = "was not seen to fail" if search.peak.is_undecided else "was seen to fit"
+        return f"largest {search.largest}: it {seen}, and {search.largest + 1} comes too close"
     if search.peak.is_undecided:
         return f"largest {search.largest} at most: {search.largest + 1} was seen to fail"
     return f"largest {search.largest}: it was seen to fit, and {search.largest + 1} to fail"
@@ -127,9 +131,10 @@ def facts(peak: Peak) -> Iterator[str]:
         if profile.reserved:
             yield f"The allocator reserved up to {format_bytes(profile.reserved)} to hold it."
     if peak.room.context:
+        nccl = f", and {format_bytes(peak.room.nccl)} for NCCL's buffers" if peak.room.nccl else ""
         yield (
             f"{format_bytes(peak.room.context)} of the capacity is set aside for a real device's "
-            "context; --context changes that."
+            f"context{nccl}; --context changes that."
         )
     yield from _about_the_host(peak, profile)
     if (peak.gpus or 1) > 1 or profile.other_devices:

@@ -76,5 +76,5 @@ def _limit(peak: Peak) -> tuple[str, float] | None:
     usable = peak.room.usable or (peak.profile and peak.profile.device_size)
     if not usable or usable > _FARTHEST_LIMIT * (peak.least_needed or 0):
         return None
-    less = f" less {format_bytes(peak.room.context)} of context" if peak.room.context else ""
+    less = f" less {format_bytes(peak.room.set_aside)} set aside" if peak.room.set_aside else ""
     return f"capacity, {format_bytes(peak.room.capacity or usable)}{less}", usable

@@ -41,6 +41,7 @@ def peak_json(peak: Peak, search: LargestSearch | None = None) -> dict[str, Any]
         "convolution_workspace_bytes": whole and list(whole.convolution_workspace),
         "capacity_bytes": peak.room.capacity,
         "context_bytes": peak.room.context,
+        "nccl_bytes": peak.room.nccl,
         "error": peak.failure if peak.is_error else None,
         "step_source": peak.step_source,
         "steps": profile.steps if profile else 0,

@@ -113,7 +113,7 @@ static bool take_capacity(int device, size_t size)
 {
     size_t capacity = nullcuda_limit(), used = used_bytes[device];
     do {
-        if (size > capacity || used > capacity - size)
+        if (size > capacity || used + nullcuda_nccl_bytes(device) > capacity - size)
             return false;
     } while (!atomic_compare_exchange_weak(&used_bytes[device], &used, used + size));
     nullcuda_publish(device, size);
@@ -187,7 +187,8 @@ int cudaFree(void *pointer)
 
 int cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes)
 {
-    size_t used = used_bytes[nullcuda_current_device()];
+    int device = nullcuda_current_device();
+    size_t used = used_bytes[device] + nullcuda_nccl_bytes(device);
     *total_bytes = nullcuda_capacity();
     *free_bytes = used < *total_bytes ? *total_bytes - used : 0;
     return SUCCESS;

@@ -1,6 +1,6 @@
 /* NCCL for one rank that is alone. Every other rank is taken to hold what this one does.
  *
- * A communicator is its size and rank, kept in the handle. NCCL's own buffers are not counted.
+ * A communicator is its device, size and rank, kept in the handle.
  * The `Config` forms of the collectives have one more parameter at their end.
  */
 #include "nullcuda.h"
@@ -13,15 +13,23 @@ enum type { INT8, UINT8, INT32, UINT32, INT64, UINT64, FLOAT16, FLOAT32, FLOAT64
 enum operation { SUM, PRODUCT, MAXIMUM, MINIMUM, AVERAGE, PREMULTIPLIED_SUM };
 typedef struct { char bytes[UNIQUE_ID_BYTES]; } unique_id;
 
-static int join(handle *comm, int ranks, int rank)
+static int join_on(int device, handle *comm, int ranks, int rank)
 {
     static atomic_uintptr_t serial;
-    *comm = (handle)(((++serial << RANK_BITS | ranks) << RANK_BITS | rank) << ALIGNMENT_BITS);
+    uintptr_t number = ++serial * MAX_DEVICES + device;
+    *comm = (handle)(((number << RANK_BITS | ranks) << RANK_BITS | rank) << ALIGNMENT_BITS);
+    nullcuda_count_communicators(device, ranks > 1);
     return SUCCESS;
+}
+
+static int join(handle *comm, int ranks, int rank)
+{
+    return join_on(nullcuda_current_device(), comm, ranks, rank);
 }
 
 static int rank_in(handle comm) { return ((uintptr_t)comm >> ALIGNMENT_BITS) % (1 << RANK_BITS); }
 static int ranks_of(handle comm) { return rank_in((handle)((uintptr_t)comm >> RANK_BITS)); }
+static int device_of(handle comm) { return rank_in((handle)((uintptr_t)comm >> 2 * RANK_BITS)) % MAX_DEVICES; }
 
 static size_t bytes_of(size_t count, enum type type)
 {
@@ -55,12 +63,20 @@ int ncclCommInitRankConfig(handle *comm, int ranks, unique_id id, int rank)
 
 int ncclCommInitRankScalable(handle *comm, int ranks, int rank) { return join(comm, ranks, rank); }
 
-int ncclCommInitAll(handle *comms, int devices)
+int ncclCommInitAll(handle *comms, int ranks, const int *devices)
 {
-    for (int rank = 0; rank < devices; rank++)
-        join(&comms[rank], devices, rank);
+    for (int rank = 0; rank < ranks; rank++)
+        join_on(devices ? devices[rank] : rank, &comms[rank], ranks, rank);
     return SUCCESS;
 }
+
+int ncclCommDestroy(handle comm)
+{
+    nullcuda_count_communicators(device_of(comm), -(ranks_of(comm) > 1));
+    return SUCCESS;
+}
+
+int ncclCommAbort(handle comm) { return ncclCommDestroy(comm); }
 
 int ncclCommRegister(handle comm, void *buffer, size_t size, handle *registration)
 {

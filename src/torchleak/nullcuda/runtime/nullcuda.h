@@ -41,6 +41,8 @@ int nullcuda_answer(int *result, int value);
 int nullcuda_current_device(void);
 size_t nullcuda_capacity(void);
 size_t nullcuda_limit(void);
+void nullcuda_count_communicators(int device, int change);
+size_t nullcuda_nccl_bytes(int device);
 void nullcuda_count_pinned(ptrdiff_t change);
 void nullcuda_publish(int device, ptrdiff_t change);
 int nullcuda_is_on_device(const void *pointer);

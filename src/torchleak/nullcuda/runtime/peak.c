@@ -6,6 +6,7 @@
 static const size_t ROOM_ENOUGH = (size_t)2 << 40; /* the largest capacity that can be asked for */
 
 static atomic_size_t pinned_bytes, most_pinned_bytes, least_limit;
+static atomic_size_t communicator_bytes, communicators[MAX_DEVICES], most_communicators[MAX_DEVICES];
 static void (*_Atomic on_read_back)(void);
 
 /* Each device still reports its own capacity, since a program may size itself by that. */
@@ -17,11 +18,24 @@ size_t nullcuda_limit(void)
     return capacity > least_limit ? capacity : least_limit;
 }
 
-void nullcuda_count_pinned(ptrdiff_t change)
+static void raise_to(atomic_size_t *record, size_t now)
 {
-    size_t now = pinned_bytes += change, most = most_pinned_bytes;
-    while (now > most && !atomic_compare_exchange_weak(&most_pinned_bytes, &most, now)) {}
+    size_t most = *record;
+    while (now > most && !atomic_compare_exchange_weak(record, &most, now)) {}
 }
+
+/* NCCL's buffers lie outside PyTorch's allocator, and leave it that much less. */
+void nullcuda_set_communicator_bytes(size_t bytes) { communicator_bytes = bytes; }
+
+void nullcuda_count_communicators(int device, int change)
+{
+    raise_to(&most_communicators[device], communicators[device] += change);
+}
+
+size_t nullcuda_nccl_bytes(int device) { return communicators[device] * communicator_bytes; }
+size_t nullcuda_most_nccl_bytes(int device) { return most_communicators[device] * communicator_bytes; }
+
+void nullcuda_count_pinned(ptrdiff_t change) { raise_to(&most_pinned_bytes, pinned_bytes += change); }
 
 size_t nullcuda_most_pinned_bytes(void) { return most_pinned_bytes; }
 

@@ -19,8 +19,11 @@ _LARGEST_VALUE, _EXACT = 32 << 10, 2  # as in nullcuda.h
 
 
 class HostCollectives:
-    def __init__(self, torch: Any, ranks: Callable[[], Ranks | None]) -> None:
-        self._torch, self._dist, self._find_ranks = torch, torch.distributed, ranks
+    def __init__(
+        self, torch: Any, ranks: Callable[[], Ranks | None], wake: Callable[[int], None]
+    ) -> None:
+        self._torch, self._dist = torch, torch.distributed
+        self._find_ranks, self._wake = ranks, wake
 
     def stand_ins(self) -> dict[str, Callable[[Any, Given], Any]]:
         methods = {
@@ -34,6 +37,7 @@ class HostCollectives:
             "gather_object": self._gather_object,
             "send_object_list": self._send_objects,
             "recv_object_list": self._receive_objects,
+            **dict.fromkeys(("send", "isend", "recv", "irecv"), self._point_to_point),
         }
         return {name: self._in_members(method) for name, method in methods.items()}
 
@@ -80,6 +84,11 @@ class HostCollectives:
         elif (content := self._ranks.receive(sender, topic)) and len(content) == _size(tensor) + 1:
             _write(tensor, content)
         return work
+
+    def _point_to_point(self, original: Any, given: Given, members: list[int]) -> Any:
+        """The peer may be a stage of a pipeline, with layers of its own."""
+        self._wake(_named(given, "dst" if "dst" in given else "src", members))
+        return original()
 
     def _is_small(self, tensor: Any) -> bool:
         is_plain = type(tensor) is self._torch.Tensor and tensor.layout == self._torch.strided

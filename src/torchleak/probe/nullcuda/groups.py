@@ -20,7 +20,7 @@ from torchleak.probe.nullcuda.stores import QUIET_THREADS, open_store, stop_wait
 from torchleak.probe.origin import local_modules
 from torchleak.probe.program import compiler
 from torchleak.probe.program.imports import after_import
-from torchleak.protocol.messages import Message, PlaysRank
+from torchleak.protocol.messages import Message, PlaysRank, WakesRank
 
 _EARLY_FORWARD_PASSES, _WATCHDOG_SECONDS = 3, 0.25
 
@@ -33,6 +33,7 @@ class Groups:
         self.ranks = seat_at_start(folder)
         self._is_alone = False
         self._stores: list[Any] = []
+        self._woken: set[int] = set()
 
     def install(self) -> None:
         if self.ranks:
@@ -43,7 +44,7 @@ class Groups:
         if not torch.distributed.is_available():
             return
         self._dist, self._c10d = torch.distributed, torch.distributed.distributed_c10d
-        collectives = HostCollectives(torch, lambda: self.ranks)
+        collectives = HostCollectives(torch, lambda: self.ranks, self._wake)
         _replace(self._c10d, "rendezvous", self._rendezvous)
         _replace(self._c10d, "_new_process_group_helper", self._new_group)
         stand_ins: dict[str, Callable[..., Any]] = {
@@ -131,9 +132,15 @@ class Groups:
         self._tell(PlaysRank(rank, count))
         if rank == 0:
             for named in ranks_named_in(local_modules(), count):
-                self.ranks.wake(named)
+                self._wake(named)
         os.environ.update(QUIET_THREADS)
         self._stores.append(open_store(self._dist))
+
+    def _wake(self, rank: int) -> None:
+        if self.ranks and rank not in self._woken:
+            self._woken.add(rank)
+            self.ranks.wake(rank)
+            self._tell(WakesRank(rank))
 
     def _add_host_backend(self, group: Any, rank: int, size: int) -> None:
         """In place of gloo. Its collectives on the GPU go by NCCL, which takes as little there."""

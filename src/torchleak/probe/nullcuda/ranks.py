@@ -1,8 +1,8 @@
 """The few ranks that stand for all of a distributed job.
 
 The first and the last rank run: uneven shards go to the first, and a pipeline's logits to the last.
-The others sleep, unless the program singles them out or a rank that runs needs what only they can
-send. All that a rank sends stays in a file, so one that wakes late can catch up.
+The others sleep, unless the program singles them out, or a rank that runs addresses them by number.
+All that a rank sends stays in a file, so one that wakes late can catch up.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import os
 import sys
 import time
 from collections import Counter
-from typing import Container, Iterable
+from typing import Container
 
 _SECONDS_ASLEEP, _SECONDS_BETWEEN_LOOKS = 0.2, 0.002
 # A rank that has not turned up by then was never started, as when one is run by hand.
@@ -51,9 +51,13 @@ class Ranks:
     def sleep_until_needed(self, could_play: Container[int]) -> None:
         """The process ends here if the others finish without it."""
         began = time.monotonic()
-        while not any(rank in could_play and self.play(rank) for rank in self._listed("needs")):
-            players = list(self._listed("plays"))
-            if players and not any(map(self._is_alive, players)):
+        while True:
+            players = self._listed("plays")
+            # Asked first, since a rank may wake another just before it ends.
+            have_ended = players and not any(map(self._is_alive, players))
+            if any(rank in could_play and self.play(rank) for rank in self._listed("needs")):
+                return
+            if have_ended:
                 os._exit(0)
             if not players and _is_too_late(began) and self.play(self.rank):
                 return
@@ -95,9 +99,9 @@ class Ranks:
                 return content
         return None
 
-    def _listed(self, kind: str) -> Iterable[int]:
+    def _listed(self, kind: str) -> list[int]:
         names = (name.partition("-") for name in os.listdir(self.folder))
-        return (int(rank) for found, _, rank in names if found == kind)
+        return sorted(int(rank) for found, _, rank in names if found == kind)
 
     def _is_alive(self, rank: int) -> bool:
         try:

@@ -21,6 +21,8 @@ def runtime() -> Any:
     if not hasattr(process, "nullcuda_mapped_bytes"):
         raise RuntimeError("the nullcuda runtime was not preloaded into this interpreter")
     process.nullcuda_mapped_bytes.restype = ctypes.c_size_t
+    process.nullcuda_most_nccl_bytes.restype = ctypes.c_size_t
+    process.nullcuda_set_communicator_bytes.argtypes = [ctypes.c_size_t]
     process.nullcuda_most_pinned_bytes.restype = ctypes.c_size_t
     process.nullcuda_most_workspace_at_peak.restype = ctypes.c_size_t
     process.nullcuda_used_bytes.restype = ctypes.c_size_t

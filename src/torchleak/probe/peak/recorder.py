@@ -57,6 +57,8 @@ class PeakRecorder:
             self.coverage.loaders.install()
         if task.has_room_enough:
             runtime().nullcuda_give_room_enough()
+        if task.communicator_bytes:
+            runtime().nullcuda_set_communicator_bytes(task.communicator_bytes)
         if isinstance(self.ledger, CudaLedger):
             self.ledger.on_denial = self._denied
             if TORCH >= (2, 1):
@@ -147,6 +149,7 @@ class PeakRecorder:
             host_at_import=self._host.at_import,
             pinned_bytes=most_pinned_bytes(self._task.device),
             convolution_workspace=convolutions.workspace_range() if is_simulated else (0, 0),
+            nccl_bytes=runtime().nullcuda_most_nccl_bytes(ledger.index) if is_simulated else 0,
             guesses=guesses,
             scans=self.coverage.loaders.scans(),
             variation=self.coverage.variation,
