@@ -100,3 +100,13 @@ def test_a_console_script_starts_the_python_of_its_own_environment(wheels):
     with use_environment("2.8.0", numpy="1.26.4") as twin:
         command, variables = [twin.executable.with_name("torchrun")], dict(twin.environment)
         assert subprocess.check_output(command, env={**os.environ, **variables}) == b"1.26.4\n"
+
+
+def test_a_version_that_takes_precedence_leaves_the_users_modules_in_reach(
+    wheels, version_of, tmp_path, monkeypatch
+):
+    (source := tmp_path / "src").mkdir()
+    (source / "mine.py").write_text("__version__ = '7'")
+    monkeypatch.setenv("PYTHONPATH", str(source))
+    with use_environment("2.8.0", requirements=["numpy<2"]) as interpreter:
+        assert [version_of(interpreter, name) for name in ("numpy", "mine")] == ["1.26.4", "7"]

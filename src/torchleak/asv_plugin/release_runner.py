@@ -70,7 +70,9 @@ class ReleaseRunner:
     def _variables(self, interpreter: Interpreter) -> dict[str, str]:
         left_out = _NOT_FOR_A_RELEASE if interpreter.release else ()
         variables = {name: value for name, value in os.environ.items() if name not in left_out}
-        variables |= {**self.env_vars, **interpreter.environment}
+        variables |= self.env_vars
+        # The interpreter's PYTHONPATH would bring the user's back. Its folders are added below.
+        variables |= {k: v for k, v in interpreter.environment.items() if k != "PYTHONPATH"}
         # Not sys.path, since a timeraw_ benchmark starts a Python of its own.
         for name, inside in (("PYTHONPATH", ""), ("PATH", "bin")):
             if folders := [str(folder / inside) for folder in interpreter.package_dirs]:

@@ -200,8 +200,8 @@ def _use_overlay(
         environment = dict(interpreter.environment)
         if manifest.shadows:
             # It holds a version that was asked for in place of the interpreter's, never torch.
-            inherited = os.environ.get("PYTHONPATH") if interpreter.build == "external" else None
-            search_path = (str(entry.folder), environment.get("PYTHONPATH", inherited))
+            inherited = environment.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
+            search_path = (str(entry.folder), inherited)
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
         yield replace(
             interpreter,

@@ -59,7 +59,8 @@ def why_it_failed(job: AnyRunner, steps: int | None = None) -> str:
     if is_command and not job.last(Hello):
         return (
             f"the command exited with code {status} and started no Python that reads PYTHONPATH"
-            f"{last_words}; give the command that starts your program, without python -I or -E"
+            f"{last_words}; give the command that starts your program, without python -I or -E, "
+            "and set PYTHONPATH outside that command"
         )
     if not job.last(Environment):
         if is_command and not status:

@@ -108,7 +108,7 @@ class WatchedJob:
             return Ending(
                 "cut_short",
                 f"{how} and started no Python that reads PYTHONPATH; give the command that starts "
-                "your program, without python -I or -E",
+                "your program, without python -I or -E, and set PYTHONPATH outside that command",
             )
         if self._probe_failure and not self.trace.processes:
             return Ending("cut_short", self._probe_failure)
