@@ -8,7 +8,15 @@ import pytest
 from environments.conftest import PYTHON, Wheels
 from sweep.tiny_project import install
 
-from torchleak.records.own_results import MatrixEntry, own_results
+from torchleak.asv_plugin.export import export_results
+from torchleak.records.own_results import (
+    AsvDescription,
+    AsvRow,
+    MatrixEntry,
+    OwnResult,
+    keep_own,
+    own_results,
+)
 
 MINE = """
 import os, helper
@@ -44,6 +52,40 @@ def stored(project):
         for own in each
         if own.benchmark.name == "mine.track_helper"
     }
+
+
+def store(project, release, value, matrix):
+    benchmark = AsvDescription("mine.track_helper", "", "track", "unit", "1", [], [])
+    row = AsvRow(1, 1.0, [value], [value - 1], [value + 1], [value], [value], [1], [5])
+    export_results(project.results)
+    keep_own(project.results, "lab", release, [OwnResult(benchmark, row, matrix)])
+
+
+def test_each_combination_is_drawn_with_its_own_interval(project):
+    store(project, "2.8.0", 10, MatrixEntry({"helper": "1.0"}))
+    store(project, "2.8.0", 20, MatrixEntry({"helper": ""}))
+    store(project, "2.8.0", 30, MatrixEntry({"helper": "1.0"}, {"OFFSET": "10"}))
+    project.call("asv", "publish")
+    graphs = Path("html/asv/graphs").rglob("mine.track_helper.json")
+    drawn = [json.loads(path.read_text()) for path in graphs if "summary" not in path.parts]
+    assert sorted(point[1:] for points in drawn for point in points) == [
+        [value, [[value - 1, value + 1]]] for value in (10, 20, 30)
+    ]
+
+
+def test_rm_takes_a_minor_release_and_not_those_that_begin_like_it(project):
+    for release in ("2.1.0", "2.1.2", "2.10.0", "2.16.0"):
+        store(project, release, 10, MatrixEntry())
+    project.call("asv", "rm", "-y", "commit_hash=v2.1")
+    assert {release for release, _ in stored(project)} == {"2.10.0", "2.16.0"}
+
+
+def test_rm_takes_one_version_of_a_package(project):
+    for version in ("1.0", "2.0"):
+        store(project, "2.8.0", 10, MatrixEntry({"helper": version}))
+    store(project, "2.8.0", 10, MatrixEntry())
+    project.call("asv", "rm", "-y", "helper=1.0")
+    assert {name for _, name in stored(project)} == {"wheels", "wheels-helper2.0"}
 
 
 @pytest.mark.long

@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -163,10 +164,19 @@ def _show(stock: AsvCommand, conf: Any, arguments: Namespace) -> int | None:
 
 def _remove(stock: AsvCommand, conf: Any, arguments: Namespace) -> int | None:
     def is_meant(tag: str, given: str) -> bool:
-        return tag.startswith(given) if is_release(release_of(tag)) else tag == given
+        """v2.1 is each of its patches, and neither v2.10.0 nor a build."""
+        return tag == given or (is_release(release_of(tag)) and tag.startswith(f"{given}."))
+
+    def matches(value: str | None, pattern: str) -> bool:
+        """The scenarios' results lack the matrix's packages, which asv does not expect."""
+        return value is not None and fnmatchcase(value, pattern)
 
     results = Path(conf.results_dir)
-    with _in_workspace(conf, bool) as workspace, patch("asv.util.hash_equal", is_meant):
+    with (
+        _in_workspace(conf, bool) as workspace,
+        patch("asv.util.hash_equal", is_meant),
+        patch("asv.commands.rm.fnmatchcase", matches),
+    ):
         status = stock()
         workspace.copy_back(results)
     return status

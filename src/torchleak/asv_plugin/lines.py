@@ -43,20 +43,27 @@ def read_lines(
     results: str, benchmarks: Mapping[str, Any], graphs: GraphSet, revisions: Mapping[str, int]
 ) -> dict[str, list[GraphLine]]:
     """By benchmark, with those that have no point."""
-    stats: dict[tuple[str, str], dict[int, list[Any]]] = defaultdict(dict)
+    stats: dict[object, dict[int, list[Any]]] = defaultdict(dict)
     for result in iter_results(results):
         if result.commit_hash in revisions:
+            variables = {f"env-{name}": value for name, value in result.env_vars.items()}
+            setup = _setup(result.params | variables)
             for name in result.get_result_keys(benchmarks):
                 found = result.get_result_stats(name, benchmarks[name]["params"])
-                stats[name, result.params["machine"]][revisions[result.commit_hash]] = found
+                stats[name, setup][revisions[result.commit_hash]] = found
     return {
         name: [
             line
             for graph in graphs.get_graph_group(name)
-            for line in _lines_of(graph, benchmark, stats[name, graph.params["machine"]])
+            for line in _lines_of(graph, benchmark, stats[name, _setup(graph.params)])
         ]
         for name, benchmark in benchmarks.items()
     }
+
+
+def _setup(params: Mapping[str, str | None]) -> frozenset[tuple[str, str]]:
+    """The machine and the matrix's entry. A graph also has a branch, and None for what it lacks."""
+    return frozenset((k, v) for k, v in params.items() if v is not None and k != "branch")
 
 
 def _lines_of(
