@@ -40,6 +40,13 @@ def test_a_build_is_named_by_its_wheel_and_is_in_no_range(wheel):
         repo.get_hashes_from_range(f"2.7.0..{CPU_BUILD}")
 
 
+def test_of_two_builds_with_one_date_asv_shows_the_one_that_list_shows(project):
+    project.store(CPU_BUILD, 111_000, build_id="z")
+    project.store(CPU_BUILD, 222_000, build_id="a")
+    assert "222k" in project.call("asv", "show", CPU_BUILD)[0]
+    assert "217 KiB" in project.call("torchleak", "list", "--torch", CPU_BUILD)[0]
+
+
 def test_a_stored_build_is_compared_but_not_drawn_or_installed_by_name(project):
     project.store("2.8.0")
     project.store("2.9.0")

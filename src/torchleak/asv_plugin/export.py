@@ -17,7 +17,7 @@ from torchleak.records.model import Entry, Key, Record, Timing, best
 from torchleak.records.own_results import MatrixEntry
 from torchleak.records.ownership import BENCHMARKS_FILE, is_whole_json, refuse_foreign
 from torchleak.records.store import RecordStore, set_aside
-from torchleak.releases.builds import build_version
+from torchleak.releases.builds import is_named_rightly
 from torchleak.releases.table import is_release
 from torchleak.support.estimate import Estimate
 from torchleak.support.files import write_atomically
@@ -51,10 +51,6 @@ def export_results(results: Path, only: str | None = None) -> None:
 def stored_entries(store: RecordStore, machine: str) -> list[Entry]:
     """Of official releases, and of other builds."""
     return [e for e in store.load(machine) if is_named_rightly(e.torch or "", e.build_id)]
-
-
-def is_named_rightly(version: str, build_id: str) -> bool:
-    return build_version(version) == version if build_id else is_release(version)
 
 
 class Suite:

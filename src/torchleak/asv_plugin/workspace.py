@@ -17,17 +17,16 @@ from torchleak.asv_plugin.export import (
     Rows,
     Suite,
     file_content,
-    is_named_rightly,
     milliseconds,
     result_name,
     write_listing,
 )
 from torchleak.asv_plugin.history import release_of, tag_of
 from torchleak.records.hardware import read_description, write_description
-from torchleak.records.model import Entry
+from torchleak.records.model import Entry, latest_builds
 from torchleak.records.own_results import MatrixEntry, OwnResult, drop_own, keep_own, own_results
 from torchleak.records.ownership import BENCHMARKS_FILE
-from torchleak.releases.builds import Build
+from torchleak.releases.builds import Build, is_named_rightly
 from torchleak.releases.table import is_release, version_order
 from torchleak.support.progress import log
 
@@ -128,16 +127,16 @@ class Workspace:
                 ]
 
     def _keep_latest_builds(self) -> None:
-        """Of several under one version the last measured counts, by whichever benchmark."""
+        """The user's own benchmarks count too, so that asv never shows two builds as one."""
         dated = [
-            (milliseconds(entry.date), name, entry.torch or "", entry.build_id)
+            (milliseconds(entry.date), (name, entry.torch or ""), entry.build_id)
             for name, (_, entries) in self.machines.items()
             for entry in entries
             if entry.build_id
         ]
         for place, found in self._stored.items():
-            dated += [(own.row.started_at, *place, own.build_id) for own in found if own.build_id]
-        self._builds = {(name, version): build for _, name, version, build in sorted(dated)}
+            dated += [(own.row.started_at, place, own.build_id) for own in found]
+        self._builds = latest_builds(dated)
         for name, (hardware, entries) in self.machines.items():
             kept = [e for e in entries if e.build_id == self._builds.get((name, e.torch or ""), "")]
             self.machines[name] = hardware, kept

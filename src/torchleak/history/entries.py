@@ -8,8 +8,7 @@ from msgspec.structs import replace
 
 from torchleak.history.observation import Metric, Observation
 from torchleak.records.model import TIMING_METHOD, Entry, Timing, best, of_latest_builds
-from torchleak.releases.builds import build_version
-from torchleak.releases.table import is_release
+from torchleak.releases.builds import is_named_rightly
 from torchleak.targets.target import DEVICES, Target
 from torchleak.trace.outcomes import METHOD
 
@@ -32,9 +31,7 @@ def converted(entry: Entry, targets: Mapping[str, Target]) -> Entry:
 
 def why_left_out(entry: Entry, targets: Mapping[str, Target]) -> str | None:
     """None if it belongs in the history of today's catalogue."""
-    version = entry.torch or ""
-    is_named = build_version(version) == version if entry.build_id else is_release(version)
-    if not (entry.is_standard and is_named):
+    if not (entry.is_standard and is_named_rightly(entry.torch or "", entry.build_id)):
         return "not of an official release or a known build, under the standard settings"
     is_timing = isinstance(entry, Timing)
     if entry.method != (TIMING_METHOD if is_timing else METHOD):

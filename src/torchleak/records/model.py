@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from statistics import median
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
@@ -191,6 +191,7 @@ class Timing(Entry, kw_only=True, frozen=True, tag="timing"):
 
 
 E = TypeVar("E", bound=Entry)
+_Name = TypeVar("_Name")
 
 
 def best(entries: Iterable[Entry], kind: type[E]) -> dict[Key, E]:
@@ -204,9 +205,17 @@ def best(entries: Iterable[Entry], kind: type[E]) -> dict[Key, E]:
     return chosen
 
 
+def latest_builds(dated: Iterable[tuple[Any, _Name, str]]) -> dict[_Name, str]:
+    """From each measurement's date, name and build: the build that a name stands for.
+
+    It is the one that was measured last, and of equal dates the one that is given last.
+    """
+    of_builds = sorted((each for each in dated if each[2]), key=itemgetter(0))
+    return {name: build_id for _, name, build_id in of_builds}
+
+
 def of_latest_builds(entries: Iterable[E]) -> list[E]:
     """Where several builds have one version, only the one that was measured last counts."""
     entries = list(entries)
-    of_builds = sorted((entry for entry in entries if entry.build_id), key=lambda e: e.date)
-    latest = {(entry.torch, entry.settings): entry.build_id for entry in of_builds}
+    latest = latest_builds((e.date, (e.torch, e.settings), e.build_id) for e in entries)
     return [e for e in entries if e.build_id == latest.get((e.torch, e.settings), "")]

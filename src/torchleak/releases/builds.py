@@ -53,6 +53,11 @@ def build_version(text: str) -> str | None:
     return version + "+local" * is_release(version) if is_usable else None
 
 
+def is_named_rightly(version: str, build_id: str) -> bool:
+    """Results of a build go by a version of its own, and all others by an official release's."""
+    return build_version(version) == version if build_id else is_release(version)
+
+
 def read_wheel_name(name: str) -> tuple[str, tuple[str, ...]]:
     """The version and the Pythons of a wheel of torch that suits this machine."""
     from packaging.tags import platform_tags
@@ -80,7 +85,8 @@ def read_wheel_name(name: str) -> tuple[str, tuple[str, ...]]:
 def wheel_build(text: str) -> Build:
     path = Path(text.strip()).expanduser().absolute()
     if not path.is_file():
-        raise UsageError(f"there is no wheel at {path}. Download it, and name the file.")
+        # As it was given: a Path would spoil an address, whose password then escapes the mask.
+        raise UsageError(f"there is no wheel at {text}. Download it, and name the file.")
     version, pythons = read_wheel_name(path.name)
     try:
         with zipfile.ZipFile(path) as wheel:
