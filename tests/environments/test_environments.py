@@ -9,6 +9,7 @@ import pytest
 from torchleak.cli.main import main
 from torchleak.environments import budget, build, cache, pythons, standins, store
 from torchleak.environments.cache import common_setup, installed_versions, prefetch, use_environment
+from torchleak.releases.builds import wheel_build
 from torchleak.support.errors import Unavailable, UsageError
 from torchleak.support.paths import cache_dir
 
@@ -176,6 +177,15 @@ def test_envs_lists_and_prunes_only_its_own(wheels, capsys):
         assert "Kept 2.8.0-lean" in capsys.readouterr().err
     assert installed_versions() == {"2.8.0"}
     assert all(file.exists() for file in others)
+
+
+def test_a_build_is_pruned_by_the_version_that_envs_lists(wheels, capsys):
+    with use_environment("2.8.0"), use_environment(wheel_build(str(wheels.add_torch("2.9.0rc1")))):
+        pass
+    assert main(["envs", "--prune", "2.9.0rc1", "--json"]) == 0
+    assert [row["torch"] for row in json.loads(capsys.readouterr().out)["environments"]] == [
+        "2.8.0"
+    ]
 
 
 @pytest.mark.parametrize("text", ["lots", "-1", "nan", "inf"])

@@ -79,6 +79,9 @@ def test_list_keeps_each_machines_answer_apart(torchleak, shipped):
     [
         (["list", "--torch", "2.6.0"], 125, "torchleak run --torch 2.6.0"),
         (["list", "--torch", "2.7.0"], 125, "no verdicts"),
+        (["list", "--torch", "2.9.0rc1+cpu"], 2, "`torchleak run --torch WHEEL` measures"),
+        (["compare", "2.5.1", "./nowhere"], 2, "torchleak: './nowhere' is not an interpreter"),
+        (["compare", "2.5.1", "https://me:hunter2@example.org/torch.whl"], 2, "<masked>@ex"),
         (["list", "--torch", "soon"], 2, "not a torch release"),
         (["list", "--torch", "2.5.1", "--machine", "other"], 2, "there are: lab"),
         (["compare", "2.5.1", "2.6.0"], 125, "torchleak run --torch 2.5.1,2.6.0"),

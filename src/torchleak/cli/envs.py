@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const="all",
         metavar="SPEC",
-        help="remove the environments of these releases (default: all) and the downloads; "
-        "those in use stay, and so do results",
+        help="remove the environments of these releases or of one build (default: all) and the "
+        "downloads; those in use stay, and so do results",
     )
     parser.add_argument(
         "--trim", action="store_true", help="remove only what exceeds TORCHLEAK_CACHE_GB"
@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> int:
     limit = budget.budget_bytes()
     removed: list[CacheEntry] = []
     if options.prune is not None:
-        removed, busy = budget.prune(None if options.prune == "all" else parse_spec(options.prune))
+        removed, busy = budget.prune(None if options.prune == "all" else _versions(options.prune))
         for entry in busy:
             notify(f"Kept {entry.name}: it is in use")
     if options.trim:
@@ -65,6 +65,12 @@ def run(options: argparse.Namespace) -> int:
         say("No environments are cached.")
     say(f"{_gigabytes(usage.total)} of {limit / 1e9:g} GB used, with downloads, in {cache_dir()}")
     return 0
+
+
+def _versions(spec: str) -> list[str]:
+    """A build goes by the version that it is listed under."""
+    cached = {manifest.torch for entry in store.entries() if (manifest := entry.manifest())}
+    return [spec] if spec in cached else parse_spec(spec)
 
 
 def _describe(entry: CacheEntry, manifest: Manifest, size: int) -> dict[str, Any]:

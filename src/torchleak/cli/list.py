@@ -7,6 +7,7 @@ from torchleak.cli.folders import add_results_option
 from torchleak.history.load import load_history
 from torchleak.releases.builds import build_version
 from torchleak.releases.spec import parse_version
+from torchleak.releases.table import is_release, version_order
 from torchleak.report import catalogue as report
 from torchleak.support.errors import TorchleakError, UsageError
 from torchleak.targets.catalogue import catalogue
@@ -39,6 +40,10 @@ def _list_release(options: argparse.Namespace) -> None:
     release = build_version(options.torch) or ""
     is_plain = release.endswith("+local") and "+" not in options.torch
     if is_plain or not any(release in machine.builds for machine in history.machines):
+        if release and version_order(release).is_prerelease:
+            raise UsageError(
+                f"no build called {release} is stored. `torchleak run --torch WHEEL` measures one."
+            )
         # People paste torch.__version__, which names the build too.
         version, _, build = options.torch.partition("+")
         release = parse_version(version)
@@ -52,7 +57,7 @@ def _list_release(options: argparse.Namespace) -> None:
     if not machines:
         raise TorchleakError(
             f"torch {release} has no verdicts, so nothing is known of it. "
-            f"`torchleak run --torch {release}` measures it."
+            f"`torchleak run --torch {release if is_release(release) else 'WHEEL'}` measures it."
         )
     if options.json:
         print_json(report.release_json(release, machines, history.targets))

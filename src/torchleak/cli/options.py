@@ -1,4 +1,4 @@
-"""Options that `check`, `explain` and `bisect` share."""
+"""Options that several commands share, and the types of their values."""
 
 import argparse
 import importlib.util
@@ -68,13 +68,13 @@ def add_request_options(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--steps",
-        type=_whole(MIN_STEPS),
+        type=whole_number(MIN_STEPS),
         metavar="N",
         help=f"and for this many steps (default: {Limits.max_steps})",
     )
     add(
         "--min-steps",
-        type=_whole(0),
+        type=whole_number(0),
         default=0,
         metavar="N",
         help="run this many, past the budget too, even if nothing grows",
@@ -95,7 +95,7 @@ def add_request_options(parser: argparse.ArgumentParser) -> None:
     add("--tolerate", type=any_size, metavar="SIZE", help="growth per step that passes, as in 2KiB")
     add(
         "--threads",
-        type=_whole(1),
+        type=whole_number(1),
         metavar="N",
         help="torch's threads (default: the program's own; 1 for a scenario)",
     )
@@ -113,7 +113,7 @@ def add_program_options(parser: argparse.ArgumentParser) -> None:
     add("--capacity", type=memory_size, metavar="SIZE", help="of nullcuda (default: 16GiB)")
     add(
         "--gpus",
-        type=_whole(1, MOST_GPUS),
+        type=whole_number(1, MOST_GPUS),
         metavar="N",
         help="how many GPUs nullcuda simulates (default: one, or what the launcher starts)",
     )
@@ -201,7 +201,7 @@ def find_python(text: str) -> Path:
     path = Path(text).expanduser()
     found = shutil.which(path / "bin" / "python" if path.is_dir() else os.path.expanduser(text))
     if not found:
-        raise UsageError(f"--python {text!r} is not an interpreter; pass one like .venv/bin/python")
+        raise UsageError(f"{text!r} is not an interpreter; pass one like .venv/bin/python")
     return Path(found).absolute()  # not resolved: a venv's python is a link out of the venv
 
 
@@ -242,10 +242,10 @@ def positive_seconds(text: str) -> float:
 
 
 def process_id(text: str) -> int:
-    return _whole(1, _MOST_PROCESSES)(text)
+    return whole_number(1, _MOST_PROCESSES)(text)
 
 
-def _whole(least: int, most: int = _MOST_STEPS) -> Callable[[str], int]:
+def whole_number(least: int, most: int = _MOST_STEPS) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not text.isdecimal() or len(text) > 9 or not least <= int(text) <= most:
             raise argparse.ArgumentTypeError(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torchleak.cli.console import notify, out, print_json, say, show
 from torchleak.cli.folders import add_results_option, add_site_option
-from torchleak.cli.options import add_machine_option, find_python, positive_seconds
+from torchleak.cli.options import add_machine_option, find_python, positive_seconds, whole_number
 from torchleak.environments.external import interpreter_build
 from torchleak.measuring.archive import Archive
 from torchleak.records.machine import chosen_name
@@ -89,7 +89,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for each timing, and twice that for an unsteady one "
         f"(default: {Limits.budget:g}; for a bare run, {_BRIEF_TIMING_SECONDS:g})",
     )
-    add("--jobs", type=_jobs, metavar="N", help="verdicts at once (default: one a core, up to 4)")
+    add(
+        "--jobs",
+        type=whole_number(1, 999),
+        metavar="N",
+        help="verdicts at once (default: one a core, up to 4)",
+    )
     add(
         "--executor",
         choices=("local", "slurm"),
@@ -260,9 +265,3 @@ def _shard(text: str) -> tuple[int, int]:
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise argparse.ArgumentTypeError(f"{text!r} is not a shard; of four, write 1/4 up to 4/4")
     return int(match[1]), int(match[2])
-
-
-def _jobs(text: str) -> int:
-    if not re.fullmatch(r"[1-9][0-9]{0,2}", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 999")
-    return int(text)

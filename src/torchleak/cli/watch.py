@@ -16,7 +16,9 @@ from torchleak.cli.options import (
     add_torch_options,
     add_trace_option,
     any_size,
+    other_option_given,
     positive_seconds,
+    process_id,
     read_torch,
 )
 from torchleak.cli.undoing import tell_what_was_undone
@@ -45,13 +47,18 @@ from torchleak.watch.running import watch
 
 # Files are rewritten when a verdict changes, and otherwise ever less often as the job ages.
 _SHARE_OF_ITS_AGE, _SHORTEST_PAUSE, _LONGEST_PAUSE = 1 / 30, 1.0, 30.0
+_FOR_A_PROCESS = ("misplaced", "pid", "report", "html", "budget", "tolerate", "save_trace")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [--report FILE] [--html FILE] [options] (-- COMMAND... | --pid PID)"
     add = parser.add_argument
     add("misplaced", nargs="*", help=argparse.SUPPRESS)
-    add("--pid", type=int, help="follow a running process from outside, in place of a command")
+    add(
+        "--pid",
+        type=process_id,
+        help="follow a running process from outside, in place of a command",
+    )
     add("--report", type=Path, metavar="FILE", help="keep the object of `check --json` in it")
     add("--html", type=Path, metavar="FILE", help="keep one offline page with the curves in it")
     add(
@@ -102,7 +109,11 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _watch_process(options: argparse.Namespace) -> int:
-    process, target = find_process(options)
+    if options.misplaced or options.script_arguments:
+        raise UsageError("give either --pid or a command after --, not both")
+    if other := other_option_given(options, add_arguments, _FOR_A_PROCESS):
+        raise UsageError(f"{other} is for a command that watch starts; leave it out with --pid")
+    process, target = find_process(options.pid)
     outputs = _open_outputs(options, target)
     state = follow(process, target, options, outputs.show)
     outputs.write(state)

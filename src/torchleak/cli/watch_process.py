@@ -22,33 +22,24 @@ from torchleak.watch.judging_thread import pause_after
 from torchleak.watch.outside.jobs import OutsideJob
 from torchleak.watch.outside.sampler import resident_bytes
 
-_FOR_A_COMMAND = ("step", "loop", "torch", "python", "capacity", "gpus", "keep_writes")
 _SECONDS_BETWEEN_LOOKS = 0.1
 
 
-def find_process(options: argparse.Namespace) -> tuple[psutil.Process, Target]:
-    if options.misplaced or options.script_arguments:
-        raise UsageError("give either --pid or a command after --, not both")
-    given = [name for name in _FOR_A_COMMAND if getattr(options, name)]
-    if given := given + ["device"] * (options.device != "auto"):
-        flag = "--" + given[0].replace("_", "-")
-        raise UsageError(f"{flag} is for a command that watch starts; leave it out with --pid")
-    pid = options.pid
-    unreadable = UsageError(
-        f"the memory of process {pid} cannot be read; name a program of yours, or watch it as the "
-        "user who started it"
-    )
+def find_process(pid: int) -> tuple[psutil.Process, Target]:
     try:
         process = psutil.Process(pid)
         if resident_bytes(process):
             return process, read_command([process.name().replace(os.sep, "_")], Step())
         if process.status() == psutil.STATUS_ZOMBIE:
             raise UsageError(f"process {pid} has already ended; name one that is running")
-    except (psutil.NoSuchProcess, ValueError, OverflowError):
+    except psutil.NoSuchProcess:
         raise UsageError(f"there is no process {pid} on this machine; see `ps -e`") from None
     except psutil.AccessDenied:
         pass
-    raise unreadable
+    raise UsageError(
+        f"the memory of process {pid} cannot be read; name a program of yours, or watch it as the "
+        "user who started it"
+    )
 
 
 def follow(

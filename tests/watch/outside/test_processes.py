@@ -169,9 +169,7 @@ def test_the_room_is_that_of_the_targets_cgroup(tmp_path):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        (["--pid", "99999999"], "there is no process 99999999"),
-        (["--pid", "-4"], "there is no process -4"),
-        (["--pid", "9" * 30], "there is no process 999"),
+        (["--pid", "4194304"], "there is no process 4194304"),
         (["--pid", "OWN", "--", "true"], "not both"),
         (["--pid", "OWN", "--device", "nullcuda"], "--device is for a command"),
         (["--pid", "OWN", "--loop", "3"], "--loop is for a command"),
@@ -181,6 +179,14 @@ def test_bad_input_gets_one_message(words, cause, capsys):
     assert main(["watch", *(word.replace("OWN", str(os.getpid())) for word in words)]) == 2
     said = capsys.readouterr()
     assert (said.out, said.err.count("\n")) == ("", 1) and cause in said.err
+
+
+@pytest.mark.parametrize("command", ["watch", "explain"])
+@pytest.mark.parametrize("text", ["-4", "0", "9" * 30])
+def test_what_is_no_process_id_is_refused(command, text, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([command, "--pid", text])
+    assert f"--pid: '{text}' is not a whole number from 1" in capsys.readouterr().err
 
 
 def test_a_process_that_has_ended_or_cannot_be_read(start, capsys, monkeypatch):
