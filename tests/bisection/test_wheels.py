@@ -9,6 +9,7 @@ import pytest
 from fake_torch.wheels import add_companions, torch_wheel
 
 from torchleak.bisection.wheel_axis import WheelAxis
+from torchleak.environments.wheel_index import list_wheels
 from torchleak.support.errors import UsageError
 
 LEAKS = "_kept = []\ndef work(): _kept.append(bytes(100_000))"
@@ -55,6 +56,16 @@ def served(project, monkeypatch):
 
         yield serve
         server.shutdown()
+
+
+def test_an_index_is_read_with_the_certificates_of_an_install(nightlies, served, monkeypatch):
+    monkeypatch.setenv("PIP_CERT", "/no/such.pem")  # which an install passes over
+    assert len(list_wheels(served(nightlies(range(1, 3), first_bad=2)))) == 2
+
+
+def test_a_malformed_address_is_refused():
+    with pytest.raises(UsageError, match="neither a folder nor an http address"):
+        list_wheels("http://[x")
 
 
 def test_one_night_of_thirty_is_found_in_seven_measurements(project, nightlies, served):

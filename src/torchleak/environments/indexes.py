@@ -32,9 +32,8 @@ def index_settings(neutral_folder: Path) -> tuple[list[str], dict[str, str]]:
         # The surrounding project's pins and overrides are not meant for our environments.
         arguments += ["--project", str(neutral_folder)]
     pip = pip_settings()
-    certificates = _existing([pip.get("cert", ""), os.environ.get("REQUESTS_CA_BUNDLE", "")])
     from_pip = {
-        "SSL_CERT_FILE": certificates[0] if certificates else "",
+        "SSL_CERT_FILE": certificate_file(pip) or "",
         "SSL_CLIENT_CERT": pip.get("client-cert", ""),
         "UV_INSECURE_HOST": " ".join(pip.get("trusted-host", "").split()),
         "HTTPS_PROXY": os.environ.get("https_proxy") or pip.get("proxy", ""),
@@ -54,6 +53,12 @@ def index_settings(neutral_folder: Path) -> tuple[list[str], dict[str, str]]:
     return arguments, {
         name: value for name, value in from_pip.items() if value and not os.environ.get(name)
     }
+
+
+def certificate_file(pip: dict[str, str]) -> str | None:
+    """The authorities that pip's settings or its variables name."""
+    named = [pip.get("cert", ""), os.environ.get("REQUESTS_CA_BUNDLE", "")]
+    return next(iter(_existing(named)), None)
 
 
 def pip_variables() -> dict[str, str]:

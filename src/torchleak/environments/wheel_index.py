@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.error import HTTPError
 from urllib.parse import unquote, urljoin, urlsplit
 
-from torchleak.environments.indexes import pip_settings
+from torchleak.environments.indexes import certificate_file, pip_settings
 from torchleak.support.errors import Unavailable, UsageError
 
 _SECONDS = 60
@@ -17,12 +17,16 @@ _SECONDS = 60
 
 def list_wheels(place: str) -> dict[str, str]:
     """Each wheel's path or address, by its file name."""
-    parts = urlsplit(place)
+    unusable = UsageError(f"--wheels {place!r} is neither a folder nor an http address.")
+    try:
+        parts = urlsplit(place)
+    except ValueError:
+        raise unusable from None
     if parts.scheme in ("http", "https"):
         return _on_the_web(place)
     folder = Path(urllib.request.url2pathname(parts.path) if parts.scheme == "file" else place)
     if not (folder := folder.expanduser().absolute()).is_dir():
-        raise UsageError(f"--wheels {place!r} is neither a folder nor an http address.")
+        raise unusable
     found = {path.name: str(path) for path in sorted(folder.rglob("torch-*.whl"))}
     for page in (folder / "torch" / "index.html", folder / "index.html"):
         if not found and page.is_file():
@@ -39,7 +43,7 @@ def _as_path_if_local(link: str) -> str:
 def _on_the_web(address: str) -> dict[str, str]:
     login, _, host = urlsplit(address).netloc.rpartition("@")
     bare = address.replace(f"{login}@", "", 1) if login else address
-    context = ssl.create_default_context(cafile=pip_settings().get("cert"))
+    context = ssl.create_default_context(cafile=certificate_file(pip_settings()))
     for page in (bare.rstrip("/") + "/torch/", bare):
         request = urllib.request.Request(page, headers={"Accept": "text/html"})
         if login:
