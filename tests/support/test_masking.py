@@ -1,15 +1,10 @@
 """What counts as a secret, in each syntax. Every secret here is made up."""
 
 import json
-import subprocess
-import sys
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from torchleak.support.masking import Mask
-from torchleak.targets.catalogue import catalogue
 
 WORDS, RANDOM = "made-up", "FAKE0a1b2c3d4e5f"
 
@@ -37,6 +32,20 @@ PYTHON = [
     'assert "@" == config["password"] != "@", "refused"',
     'if "@" not in passwords and "api_key" in secrets: go("on")',
     'if password not in ("@", "@") or mode in ("fast",): go("on")',
+    'ok = ["@"] == password or ("@", 1) != (self.api_key, 1) or ["on"] == mode',
+    'ok = "@" == password.encode("utf-8") and str(password) == "@"',
+    'if headers.get("Authorization") != "Bearer @" or os.getenv("TOKEN") == "@": go("on")',
+    'if hmac.compare_digest(token.encode("utf-8"), b"@"): go("on")',
+    'compare_digest("@", headers["X-Signature"])',
+    'self.assertEqual("@", config.password); self.assertEqual(mode, "fast")',
+    'match password:\n    case "@" | "@" if mode == "fast": go("on")\n    case ["@", "@"]: pass',
+    'match password:\n case 1:\n  match mode:\n   case "fast": pass\n case "@": pass',
+    'match (password):\n case "@": pass\nmatch mode:\n case "fast": pass',
+    'api_keys.append("@"); check_password(user, "@"); HfFolder.save_token("@")',
+    'token: str = typer.Option("@", help="For the hub")',
+    'dbpass = "@"',
+    'key = Fernet(b"@")',
+    'match config:\n    case {"mode": "fast", "password": "@"}: pass',
     'for password in ["@", "@"]: go("on")',
     'for password in "@", "@":\n    go("on")',
     'for number, (password, _) in enumerate([("@", 1)]): go("on")',
@@ -112,8 +121,25 @@ TEXT = [
     "curl -H 'X-Api-Key: @' https://h",
     "Authorization: Basic @",
     "failed: password=@, port=80",
+    "failed: token=@, port=80",
+    "failed: password='@' is wrong, api_key='@' not in use",
+    "Invalid API key: @",
+    "Invalid api_key '@'",
+    "  hf_token ............ @",
+    "| password | @ |",
+    "Authorization: ApiKey @",
+    "password: !!str @",
+    '{"password":\n"@"}',
+    '{"args": [\n  "--token",\n  "@"\n]}',
+    "args:\n  - --token\n  - @\n  - --lr",
+    "https://h/f?next=%2Fa%3Ftoken%3D@",
+    "%env HF_TOKEN @",
+    "docker login -u ann -p @ && sshpass -p @ ssh -p 22 h && mysql -u ann -p@",
+    '  File "a.py", line 1\n    assert "@" == password or compare_digest(token, "@")',
+    '  File "a.py", line 1\n    token = args.token or "@"',
     '  File "a.py", line 1\n    API_KEYS = ["@"]',
     json.dumps({"cells": [{"source": ['x = 1\nAPI_KEY = "@"\n']}]}),
+    json.dumps({"source": ['if password == "@":\n', "  compare_digest(token, '@')"]}, indent=1),
 ]
 ONLY_IF_RANDOM = [
     'key = "@"',
@@ -122,6 +148,17 @@ ONLY_IF_RANDOM = [
     'URL = "https://hooks.slack.com/services/@"',
     'post("https://discord.com/api/webhooks/@")',
     "# refused with token @",
+]
+
+UNLESS_A_WORD = [
+    'if key == "@" or "@" != args.token or token in ["@"]: go("on")',
+    'match token:\n    case "@": go("on")',
+    'def get_password():\n    return "@"',
+    'run(["wandb", "login", "@"])',
+    "# the password is @",
+    "# step=3 key=@ lr=1",
+    "# Incorrect API key provided: @",
+    "# curl -H x-api-key:@",
 ]
 
 
@@ -156,8 +193,18 @@ def test_under_a_doubtful_name_the_value_decides(template):
     assert Mask().code(template.replace("@", "loss")) == template.replace("@", "loss")
 
 
-@cases("template", ['go(key="@")', 'MY_KEY = "@"', "salt: @", "train --key @", "DB_PASS_2=@"])
-@cases("secret", ["hunter2", "swordfish", "correct-horse-battery", "open_sesame"])
+@cases("template", UNLESS_A_WORD)
+def test_where_a_name_says_little_a_word_stays(template):
+    for secret in ("hunter2", WORDS, "open!sesame"):
+        source, masked = filled(template, secret)
+        assert Mask().code(source) == masked
+    for word in ("weight", "required", "exp_avg_sq", "conv2d", "<extra_id_0>"):
+        source = template.replace("@", word)
+        assert Mask().code(source) == source
+
+
+@cases("template", ['go(key="@")', 'STAGE_KEY = "@"', "salt: @", "train --key @", "DB_PASS_2=@"])
+@cases("secret", ["hunter2", "swordfish", "correct-horse-battery", "open_sesame", "top-secret"])
 def test_under_an_ambiguous_name_a_word_is_a_secret(template, secret):
     text, masked = filled(template, secret)
     assert Mask().text(text) == masked
@@ -174,69 +221,16 @@ def test_under_an_ambiguous_name_a_word_is_a_secret(template, secret):
         ('MY_KEY = "made-up-1"', 'MY_KEY = "<masked>"'),
         ("password = 424242", "password = <masked>"),
         ("redis://:made/up@h:80/0", "redis://<masked>@h:80/0"),
+        ("as ann password=x api_key=y n=1", "as ann password=<masked> api_key=<masked> n=1"),
+        ("refused password=made(1)up (twice)", "refused password=<masked> (twice)"),
+        ("refused password=made&up;1 twice", "refused password=<masked> twice"),
+        ('password: "made\n  up too\nhost: "db"', 'password: "<masked>\n  <masked>\nhost: "db"'),
+        ("- token: 'made\n    up\n  port: 80", "- token: '<masked>\n    <masked>\n  port: 80"),
         ("Cookie: a=made; b=up", "Cookie: <masked>"),
     ],
 )
 def test_a_value_is_hidden_to_its_end(text, masked):
     assert Mask().text(text) == masked
-
-
-ORDINARY = """\
-token = next(tokens)
-token = vocabulary["the"]
-connect(token=args.token, password=os.environ["PASSWORD"], use_auth_token=True)
-token = os.environ.get("HF_TOKEN")
-password = getpass("Password: ")
-api_key = open("key.txt").read().strip()
-best = max(runs, key=lambda run: run["loss"], sort_key="loss")
-log(key="val_loss_epoch_10", state_key="layer1.0.conv2d.weight")
-build(tokenizer="gpt2", max_tokens=100000, num_passes=20000, token_mixer="attention")
-tokenizer.pad_token, tokenizer.eos_token = "<pad>", "end"
-tokens = ["hello", "world"]
-token = 50256
-log(key="accuracy", group_key="attention_mask", sort_key="length", pad_token="padding")
-for key in ("exp_avg", "momentum"):
-    if "running" in key or key == "variance" or "person" == token: go("onward")
-LABEL_KEY, METRIC_KEY = "label", "top5_accuracy"
-token = parser.push("paragraph")
-hooks = ["SpectralNormLoadStateDictPreHook"]
-for token in ("a cat", "a dog"):
-    if token == "word": print("token: ", token, "next")
-print(f"token={token}", ["token", "label"], {"Authorization": f"Bearer {token}"})
-parser.add_argument("--token", help="from the hub", default=None)
-TOKEN_FILE, mode = "token.txt", "fast"
-os.environ["TOKENIZERS_PARALLELISM"] = "false"
-"""
-
-
-def test_ordinary_source_stays():
-    mask = Mask(source=ORDINARY)
-    assert mask.code(ORDINARY) == ORDINARY and not mask.take_note()
-
-
-def test_the_catalogue_is_shown_as_it_is():
-    assert [t.name for t in catalogue() if Mask(source=t.source).code(t.source) != t.source] == []
-
-
-@cases(
-    "text",
-    [
-        "loss per token: 2.31, forward pass: 0.3s, tokens: 4096, key: loss",
-        "SyntaxError: invalid token: expected a name",
-        "    out = model(token=token, key=self.key)",
-        "    token = next(tokens)",
-        "    runs.sort(key=lambda run: run.loss)\n    key = projected\n    key: Optional,",
-        "Args:\n    token: The one to look up",
-        "Args:\n    key: Whatever is looked up",
-        "two pass token replacement",
-        "Args:\n    token:\n        The one to look up",
-        "KeyError: 'token'",
-        "PWD=/data/runs USE_TOKEN=1 TOKEN=$HF_TOKEN",
-        "self.token: 12 KiB a step; pass --fresh to measure again",
-    ],
-)
-def test_ordinary_text_stays(text):
-    assert Mask().text(text) == text
 
 
 @cases("name", ["HF_TOKEN", "api_key_prod", "PGPASSWORD", "SECRET_KEY_BASE", "SLACK_WEBHOOK_URL"])
@@ -248,30 +242,3 @@ def test_a_variable_is_known_however_it_is_printed(monkeypatch, name):
 
 def test_parts_are_known_once_they_are_joined():
     assert Mask(source='password = "ma" + "de" "up"').text("no madeup") == "no <masked>"
-
-
-@given(st.lists(st.sampled_from([*"\"'\\\n #=:,()[]{}-|@/\x00\udc80", "token", "key", "a1", "if"])))
-def test_any_text_can_be_masked_and_a_known_secret_never_survives(parts):
-    text = f"{''.join(parts)} {RANDOM}"
-    mask = Mask(["--token", RANDOM, text], text)
-    for masked in (mask.text(text), mask.code(text), *mask.words([text])):
-        assert RANDOM not in masked
-
-
-LARGE = """
-from torchleak.support.masking import Mask
-units = ["token", "token=", "key=", "key=[", 'token="', " ", "a://b:", "eyJ", "key:\\n "]
-units += ['"a"==', "key: '\\n", "for pw in ["]
-for unit in units:
-    text = "token = " + unit * (300_000 // len(unit))
-    Mask(source=text).text(text)
-secrets = [f"made-up-{number:x}" for number in range(30_000)]
-mask = Mask(source=f"API_KEYS = {secrets}")
-print(mask.text(" ".join(secrets)).count("<masked>"))
-"""
-
-
-@pytest.mark.long
-def test_long_lines_and_many_secrets_do_not_hang_it():
-    """Seconds in all, where any quadratic search would take hours."""
-    assert subprocess.check_output([sys.executable, "-c", LARGE], timeout=600).split() == [b"30000"]

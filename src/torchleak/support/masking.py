@@ -11,9 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from torchleak.support.secrets.echoes import KnownSecrets
-from torchleak.support.secrets.in_python import PythonReader, tokens
+from torchleak.support.secrets.in_python import PythonReader
 from torchleak.support.secrets.in_text import secrets_in_text, unescaped
-from torchleak.support.secrets.names import Secret, SecretName, label_of, looks_random, secret_in
+from torchleak.support.secrets.names import (
+    Secret,
+    SecretName,
+    label_of,
+    looks_random,
+    secret_in,
+    shifted,
+)
+from torchleak.support.secrets.tokens import tokens
 
 MASKED = "<masked>"
 
@@ -166,7 +174,7 @@ def _merged(secrets: Iterable[Secret]) -> list[Secret]:
 
 def _variable_label(name: str, value: str) -> SecretName | None:
     """In the environment, a long `..._KEY` is no dictionary's."""
-    return SecretName(name, True) if name.endswith("_KEY") and len(value) >= 12 else label_of(name)
+    return SecretName(name) if name.endswith("_KEY") and len(value) >= 12 else label_of(name)
 
 
 def _in_value(word: str, label: SecretName | None, start: int = 0) -> list[Secret]:
@@ -193,8 +201,7 @@ def _in_text_of_code(source: str) -> list[Secret]:
     found: list[Secret] = []
     for token in tokens(source):
         if token.kind in ("string", "comment"):
-            inside = secrets_in_text(unescaped(token.text))
-            found += [Secret(token.start + s.start, token.start + s.end, s.what) for s in inside]
+            found += shifted(secrets_in_text(unescaped(token.text)), token.start)
     return found if _is_python(source) else [*found, *_in_text(source)]
 
 

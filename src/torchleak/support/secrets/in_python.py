@@ -7,57 +7,23 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, pairwise
-from typing import NamedTuple
+from keyword import iskeyword
 
+from torchleak.support.secrets.calls import (
+    BY_NAME,
+    COMPARES,
+    TAKES_NO_SECRET,
+    WRAPS,
+    label_of_arguments,
+)
 from torchleak.support.secrets.names import Secret, SecretName, label_of, secret_in
-
-# Closing quotes are optional, so that no match fails after a long scan.
-_TOKEN = re.compile(
-    r"""[bBrRuUfF]{0,2}(?:
-        \"\"\"(?P<long_double>(?:[^"\\]+|\\.?|"(?!""))*)(?:\"\"\")?
-        |'''(?P<long_single>(?:[^'\\]+|\\.?|'(?!''))*)(?:''')?
-        |"(?P<double>(?:[^"\\\n]+|\\.?)*)"?
-        |'(?P<single>(?:[^'\\\n]+|\\.?)*)'?)
-    |\#(?P<comment>[^\n]*)
-    |(?P<word>\w+)
-    |(?P<continuation>\\\r?\n)
-    |(?P<sign>[=!<>:]=|[^\w \t\r])""",
-    re.VERBOSE | re.DOTALL,
-)
-# Functions whose first string names a setting, and whose next argument is its value or default.
-_BY_NAME = re.compile(r"get|pop|set|setdefault|[gs]etattr|(get|set|put)?env|get_\w+|DEFINE_\w+")
-_TAKES_A_SECRET = re.compile(r"(?i:login|authenticate|set_?(?:api_?key|password|token))|\w+Auth")
-_TAKES_NO_SECRET = re.compile(
-    r"open|Path|input|getpass|print|(en|de)code|[lr]?(strip|split)|replace|read\w*|load\w*"
-    r"|(starts|ends)with|remove(pre|suf)fix|tokenize\w*"
-)
-_COMPARED_WITH = re.compile(r"""["']{1,3}\s*(?:[=!]=|(?:not )?in\b)\s*([\w.\["'(\]-]{1,200})""")
-_WRAPS = ("str", "join", "field", "Field", "SecretStr", "b64decode")
-_VALUE_KEYWORDS = ("default", "value", "const", "fallback")
-_SHORTEST_PIN, _SHORTEST_NUMERIC_TOKEN = 4, 7  # a shorter `token` is an index into a vocabulary
-
-
-class Token(NamedTuple):
-    kind: str
-    text: str
-    """For a string or a comment, what is inside it."""
-    start: int
-    end: int
-
-    @property
-    def sign(self) -> str:
-        return self.text if self.kind == "sign" else ""
-
+from torchleak.support.secrets.tokens import Token, tokens
 
 _NOTHING = Token("", "", 0, 0)
-
-
-def tokens(text: str, start: int = 0) -> Iterator[Token]:
-    for match in _TOKEN.finditer(text, start):
-        group = str(match.lastgroup)
-        if group != "continuation":
-            kind = "string" if group.endswith(("double", "single")) else group
-            yield Token(kind, match[group], *match.span(group))
+_CONNECTIVES = ("if", "for", "else", "and", "or")
+_USES = ("=", ".", ",", ":")  # after these, `match` and `case` are variables
+_VALUE_KEYWORDS = ("default", "value", "const", "fallback")
+_SHORTEST_PIN, _SHORTEST_NUMERIC_TOKEN = 4, 7  # a shorter `token` is an index into a vocabulary
 
 
 @dataclass
@@ -70,8 +36,12 @@ class _Scope:
     """Covers every item."""
     value: SecretName | None = None
     """Covers this item."""
+    first_literal: int = 0
+    """Where this clause begins among the reader's literals. `and`, `=` and the like end it."""
+    compares: str = ""
+    """The operator, the function or the `case` that makes this clause a comparison."""
     operand: SecretName | None = None
-    """Covers what follows its `==`, `!=` or `in`."""
+    """The surest name in this clause. In a comparison, it covers the literals on both sides."""
     keyword: str = ""
     """`if` within a condition, `for` within a loop's targets."""
     target: SecretName | None = None
@@ -84,7 +54,19 @@ class _Scope:
 
     @property
     def label(self) -> SecretName | None:
-        return self.operand or (None if self.keyword else self.value)
+        return None if self.keyword or self.compares else self.value
+
+    def compare(self, how: str) -> None:
+        self.compares, self.operand = self.compares or how, _surest(self.operand, self.target)
+        self.target = None
+
+    @property
+    def is_data(self) -> bool:
+        """False where a literal here selects or converts, as in `["db"]` and `encode("utf-8")`."""
+        is_lookup = self.items == 0 and BY_NAME.fullmatch(self.callee)
+        return not (
+            self.bracket == "subscript" or is_lookup or TAKES_NO_SECRET.fullmatch(self.callee)
+        )
 
 
 class PythonReader:
@@ -92,12 +74,16 @@ class PythonReader:
         self._text = text
         self._scopes: list[_Scope] = []
         self._function: SecretName | None = None
+        self._literals: list[Token] = []
+        """Those that a comparison may yet claim."""
+        self._matched: list[tuple[int, SecretName | None]] = []
+        """The indent and the subject of each `match` around this line."""
         self.position = 0
         """How far it has read."""
 
     def secrets(self, start: int = 0, label: SecretName | None = None) -> Iterator[Secret]:
         """With a label, reads only the expression at `start`, which that name is given."""
-        self._scopes = [_Scope(value=label)]
+        self._scopes, self._literals = [_Scope(value=label)], []
         before = _NOTHING
         code = (token for token in tokens(self._text, start) if token.kind != "comment")
         for token, after in pairwise(chain(code, [_NOTHING])):
@@ -106,80 +92,118 @@ class PythonReader:
                 self.position = token.start
                 return
             if token.kind == "string":
-                yield from self._string(token, before, after)
-            elif token.kind == "word":
-                yield from self._word(token, before)
+                # What follows a given expression may be prose: `password="..." is wrong`.
+                is_last = label and len(self._scopes) == 1
+                yield from self._string(token, before, _NOTHING if is_last else after)
             elif token.text == "\n" and len(self._scopes) > 1:
                 continue
             else:
-                self._sign(token.text, before, after)
+                if _ends_clause(token, self._scopes[-1]):
+                    yield from self._end_clause(self._scopes[-1])
+                if token.kind == "word":
+                    yield from self._word(token, before, after)
+                else:
+                    self._sign(token.text, before, after)
             before = token
+        for scope in reversed(self._scopes):
+            yield from self._end_clause(scope)
+
+    def _end_clause(self, scope: _Scope) -> Iterator[Secret]:
+        operand = _surest(scope.operand, scope.target)
+        if scope.compares and operand:
+            label = operand.compared
+            for literal in self._literals[scope.first_literal :]:
+                is_name = literal.text[-1:].isalpha() and label_of(literal.text)
+                is_looked_up = is_name and scope.compares == "in"  # "api_key" in secrets
+                yield from self._covered(literal, label.doubted if is_looked_up else label)
+            del self._literals[scope.first_literal :]
+        if scope.keyword == "match":
+            self._matched[-1] = self._matched[-1][0], operand
+        scope.first_literal, scope.compares, scope.operand = len(self._literals), "", None
+
+    def _covered(self, literal: Token, label: SecretName | None) -> list[Secret]:
+        if label and literal.kind == "word":
+            least = _SHORTEST_NUMERIC_TOKEN if "token" in label.name.lower() else _SHORTEST_PIN
+            label = label if len(literal.text) >= least and label.is_sure else None
+        return secret_in(self._text, literal.start, literal.end, label)
 
     def _string(self, token: Token, before: Token, after: Token) -> list[Secret]:
         scope = self._scopes[-1]
         label, own = scope.label, label_of(token.text)
         scope.length += 1
-        if other := _COMPARED_WITH.match(self._text, token.end):
-            label = _compared(_surest(*map(label_of, re.findall(r"[\w-]+", other[1]))))
-            label = label and (label.doubted if own else label)  # "api_key" in secrets
-        elif before.sign in ("==", "!="):
-            label = scope.operand
+        if scope.is_data:
+            self._literals.append(token)
+        if after.text in ("==", "!=", "in", "not") and after.kind != "string":
+            label = None
         elif (after.sign in (":", "=") and before.sign != "=") or scope.bracket == "subscript":
             scope.target = own or scope.target
             label = label and label.doubted if scope.bracket or scope.length == 1 else label
-        elif scope.items == 0 and _BY_NAME.fullmatch(scope.callee):
+        elif scope.items == 0 and BY_NAME.fullmatch(scope.callee):
             label = label and label.doubted
         elif re.fullmatch(r"-\w", token.text):
             label = None
         found = secret_in(self._text, token.start, token.end, label)
+        if token.text == "login" and scope.bracket == "[":
+            own = SecretName(token.text)  # ["wandb", "login", ...]
         if own and after.sign in (",", ")") and not found:
             scope.subject = own
         return found
 
-    def _word(self, token: Token, before: Token) -> list[Secret]:
+    def _word(self, token: Token, before: Token, after: Token) -> list[Secret]:
         scope, word = self._scopes[-1], token.text
-        own = label_of(word)
+        own, starts_a_line = label_of(word), before is _NOTHING or before.sign == "\n"
+        if own and scope.bracket == "subscript" and not own.compared.is_sure:
+            own = None  # `state[key]` is no key
         if before.sign != ".":
             scope.length += 1
             scope.target = own or scope.target
         elif own or (scope.target and "token" in scope.target.name.lower()):
             scope.target = own
         if before.text == "def":
-            self._function = own and own.doubted
+            self._function = own and own.nearby
         elif word == "return":
             scope.value = self._function
+        elif word in ("match", "case") and starts_a_line and after.sign not in _USES:
+            self._match_or_case(word, token.start - before.end)
         elif word == "in" and scope.keyword == "for":
-            scope.value, scope.keyword = _surest(_compared(scope.target), scope.value), ""
-        elif word == "in":
-            scope.operand = _compared(scope.target)
-        elif word in ("if", "for", "else", "and", "or"):
+            loop = scope.target and scope.target.compared
+            scope.value, scope.keyword, scope.target = _surest(loop, scope.value), "", None
+        elif word in ("in", "is"):
+            scope.compare(word)
+        elif word in _CONNECTIVES:
             scope.keyword = {"if": "if", "for": "for", "else": ""}.get(word, scope.keyword)
-            scope.target = scope.operand = None
+            scope.target = None
+        if word.isdigit() and before.sign != "." and scope.bracket != "subscript":
+            self._literals += [token] * scope.is_data
+            return self._covered(token, scope.label)
         if not (label := scope.label) or scope.bracket == "subscript":
             return []
-        if word.isdigit():
-            least = _SHORTEST_NUMERIC_TOKEN if "token" in label.name.lower() else _SHORTEST_PIN
-            is_secret = len(word) >= least and label.is_sure and before.sign != "."
-            return secret_in(self._text, token.start, token.end, label if is_secret else None)
         # `TOKEN=a1b2c3d4e5f6`, from a shell, is valid Python too.
         is_bare = before.sign in ("=", ":") and word.isalnum() and not word.isalpha()
         return secret_in(self._text, token.start, token.end, label.doubted if is_bare else None)
 
-    def _sign(self, sign: str, before: Token, after: Token) -> None:
+    def _match_or_case(self, word: str, indent: int) -> None:
+        while self._matched and self._matched[-1][0] >= indent:
+            self._matched.pop()
         scope = self._scopes[-1]
-        if sign in (",", "==", "!="):
-            scope.operand = None if sign == "," else _compared(scope.target)
-        if sign in ("\n", ";"):
-            self._scopes[-1] = _Scope(scope.bracket)
+        if word == "match":
+            scope.keyword = word
+            self._matched.append((indent, None))
+        elif self._matched:
+            scope.compares, scope.operand = word, self._matched[-1][1]
+
+    def _sign(self, sign: str, before: Token, after: Token) -> None:
+        scope, literals = self._scopes[-1], len(self._literals)
+        if sign in ("==", "!=") or (sign == "," and scope.compares):
+            scope.compare(sign)
+        elif sign in ("\n", ";"):
+            self._scopes[-1] = _Scope(scope.bracket, first_literal=literals)
         elif sign in ("(", "[", "{"):
-            self._scopes.append(_opened(sign, before, scope))
+            self._scopes.append(opened := _opened(sign, before, scope))
+            opened.first_literal = literals
         elif sign in (")", "]", "}") and len(self._scopes) > 1:
             self._scopes.pop()
-            outer = self._scopes[-1]
-            if not scope.callee and after.text in ("=", ":", "==", "!=", "in", "not"):
-                outer.target = scope.target or outer.target
-            elif after.text == "or" and _BY_NAME.fullmatch(scope.callee):
-                outer.value = _surest(scope.subject, outer.value)  # getenv("TOKEN") or ...
+            _close(scope, self._scopes[-1], after)
         elif sign == "," and scope.bracket and scope.keyword != "for":
             scope.value = _named_by(before, scope) or scope.inherited
             scope.items, scope.length, scope.keyword = scope.items + 1, 0, ""
@@ -190,7 +214,28 @@ class PythonReader:
             is_paired = before.text in _VALUE_KEYWORDS  # {"name": "TOKEN", "value": ...}
             scope.value = _surest(scope.target, scope.value, scope.subject if is_paired else None)
         elif sign == ":" and not scope.bracket:
-            self._scopes[-1] = _Scope()  # the body of an `if` or a `def`, on the same line
+            self._scopes[-1] = _Scope(first_literal=literals)  # a body on the same line
+
+
+def _ends_clause(token: Token, scope: _Scope) -> bool:
+    if token.text == ",":
+        return scope.compares not in ("case", scope.callee or None)
+    return token.text in (*_CONNECTIVES, "\n", ";", ":", "=", ":=", ")", "]", "}")
+
+
+def _close(scope: _Scope, outer: _Scope, after: Token) -> None:
+    """Brackets stand for the name in them: `env["TOKEN"]`, `getenv("TOKEN")`, `str(token)`."""
+    is_lookup = BY_NAME.fullmatch(scope.callee)
+    if is_lookup and after.text == "or":
+        outer.value = _surest(scope.subject, outer.value)
+    elif is_lookup or scope.callee in WRAPS:
+        outer.operand = _surest(outer.operand, scope.subject if is_lookup else scope.target)
+    elif scope.callee or scope.bracket == "{":
+        return
+    elif after.text in ("=", ":", "in"):
+        outer.target = scope.target or outer.target
+    else:
+        outer.operand = _surest(outer.operand, scope.target)
 
 
 def _ends_expression(before: Token, token: Token) -> bool:
@@ -203,21 +248,17 @@ def _ends_expression(before: Token, token: Token) -> bool:
 
 def _opened(bracket: str, before: Token, outer: _Scope) -> _Scope:
     label = outer.label
-    is_keyword = before.text in ("in", "or", "and", "else", "return", "if", "not")
+    is_keyword = iskeyword(before.text) or before.text in (outer.keyword, outer.compares)
     follows_a_value = (before.kind == "word" and not is_keyword) or before.sign in (")", "]")
     if not follows_a_value or bracket == "{":
         return _Scope(bracket, "", label, label)
     if bracket == "[":
         return _Scope("subscript")
-    if _TAKES_A_SECRET.fullmatch(before.text):
-        label = _surest(label, SecretName(before.text, True))
-    elif _TAKES_NO_SECRET.fullmatch(before.text):
-        label = label and label.doubted
-    elif label and label.is_everyday and "token" in label.name:
-        label = label if _BY_NAME.fullmatch(before.text) or before.text in _WRAPS else label.doubted
-    elif not label and (own := label_of(before.text)):
-        label = own.doubted
-    return _Scope(bracket, before.text, label, label)
+    callee = before.text
+    if COMPARES.fullmatch(callee):
+        return _Scope(bracket, callee, compares=callee)
+    label = label_of_arguments(callee, label, outer.target)
+    return _Scope(bracket, callee, label, label)
 
 
 def _named_by(item: Token, scope: _Scope) -> SecretName | None:
@@ -225,9 +266,9 @@ def _named_by(item: Token, scope: _Scope) -> SecretName | None:
     label = scope.subject
     if not label or item.kind != "string" or item.text != label.name or scope.length > 1:
         return None
-    is_column = label.name.islower() and (_compared(label) != label or scope.bracket == "[")
-    is_setting = label.name.startswith("--") or _BY_NAME.fullmatch(scope.callee)
-    return _surest(label if is_setting or not is_column else label.doubted, scope.inherited)
+    is_column = label.name.islower() and (label.compared != label or scope.bracket == "[")
+    is_setting = label.name.startswith("--") or BY_NAME.fullmatch(scope.callee)
+    return _surest(label if is_setting or not is_column else label.nearby, scope.inherited)
 
 
 def _assigned(name: Token, scope: _Scope) -> SecretName | None:
@@ -241,10 +282,5 @@ def _assigned(name: Token, scope: _Scope) -> SecretName | None:
     return _surest(scope.target, scope.inherited and scope.inherited.doubted)
 
 
-def _compared(label: SecretName | None) -> SecretName | None:
-    """Programs compare and loop over a vocabulary's tokens and a dictionary's keys."""
-    return label.doubted if label and (label.is_everyday or not label.is_sure) else label
-
-
 def _surest(*labels: SecretName | None) -> SecretName | None:
-    return max(filter(None, labels), key=lambda label: label[1:], default=None)
+    return max(filter(None, labels), key=lambda label: label.level, default=None)

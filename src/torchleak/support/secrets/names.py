@@ -1,17 +1,21 @@
 """Which names suggest a secret, and which values can be one."""
 
 import re
+from collections.abc import Iterable
+from enum import IntEnum
 from functools import lru_cache
 from typing import NamedTuple
 
 STEMS = "token|secret|pass|pw|key|auth|cred|cookie|sig|hook|salt|bearer|jwt|_pat"
 """Every secret-like name holds one of these."""
 LONGEST_NAME = 100
+SCHEME = r"(?:(?:Bearer|Basic|[Tt]oken|Api-?Key|Digest) +)?"
+"""What an authorization header puts before its secret."""
 
 _STEM = re.compile(STEMS, re.IGNORECASE)
 _NAME = re.compile(rf"\+*[\w.-]{{1,{LONGEST_NAME}}}")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_ISSUER = (
+ISSUER = (
     "api|access|secret|private|account|auth|licen[cs]e|master|signing|encryption|ssh|app|client"
     "|service|subscription|deploy|admin|bot|refresh|bearer|hf|hub|huggingface|wandb|openai"
     "|anthropic|aws|azure|github|gh|gitlab|slack|stripe|kaggle|comet|neptune"
@@ -19,8 +23,8 @@ _ISSUER = (
 # These four are matched against a name's words, in lower case and joined by underscores.
 _CREDENTIAL = re.compile(
     r"(secrets?|passw(or)?ds?|passphrase|passcode|credentials?|authorization|cookies?|webhooks?"
-    rf"|({_ISSUER})_?(keys?|tokens?))(_|$)"
-    r"|(token|(^|_)(pass|pwd?|o?auth|creds|bearer|jwt)|(github|gh|gitlab)_pat)"
+    rf"|({ISSUER})_?(keys?|tokens?))(_|$)"
+    r"|(token|(^|_)((db|user|root|admin)?(pass|pwd?)|o?auth|creds|bearer|jwt)|(github|gh|gitlab)_pat)"
     r"($|_(value|str|string|prod|production|dev|test|staging|read|write|old|new|backup)(_|$))"
 )
 _ABOUT_A_CREDENTIAL = re.compile(
@@ -43,12 +47,17 @@ _OF_DATA = re.compile(
     r"|dataset|sort|cache|index|id|name|value|column|config|size|shape|d?type|device|hook"
     r"|tensor|graph|node|dict|meta|metadata|format|prefix|fn|mode|min|max|mean)s?(_|$)"
 )
+# These show it only as a value's first word: `conv1` is data, but `STAGE_KEY` may be a secret.
+_OF_A_NETWORK = re.compile(
+    r"(exp_avg|running|momentum|timestamp|conv|norm|linear|dense|proj|block|stage|head|pool|resnet"
+    r"|b?float|u?int|cuda|rank|fold|cifar|rouge|bleu|recall|precision)s?(_|$)"
+)
 _NAME_OR_PHRASE = re.compile(r".{1,5}|[\d.,e+-]+\w{0,2}|.*[\s/{].*|.*\.[a-z]+", re.DOTALL)
 _PLACEHOLDER = re.compile(r"\$?\{[^{}]*\}|\$[A-Z_][A-Z_\d]*\b|%(?:\(\w+\))?[sr]")
 _NO_SECRET = re.compile(
     r"(?i:true|false|none|null|yes|no|on|off|bearer|basic|token)|<masked>.*|--.*"
     r"|\d{1,3}|\d+(\.\d+)+[a-z]{0,2}|\W{1,2}|\*+|\.\.\."
-    r"|<[|/]?[a-z_]+\|?>|\[[A-Z]+\]"  # a vocabulary's special tokens
+    r"|<[|/]?[a-z_]+(_\d+)?\|?>|<0x\w\w>|\[([A-Z]+|unused\d+)\]"  # a vocabulary's special tokens
     r"|(~|\.\.?|/home|/Users)/\S*|/[\w./-]*\.[a-z]{2,4}",  # where a secret is kept
     re.DOTALL,
 )
@@ -58,21 +67,49 @@ _WORDLIKE = re.compile(
 )
 # Enough under a name such as `MY_KEY`.
 _MIXED = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[^\s_./]{8,}")
-_SCHEME = re.compile(r"\s*(?:(?:Bearer|Basic|[Tt]oken) +)?")
+_UNLIKE_A_WORD = re.compile(r"[\d!@$%^&*]|\w-\w|(?i:\wsecret|secret\w\w)")
+_SCHEME = re.compile(rf"\s*{SCHEME}")
+
+
+class Covers(IntEnum):
+    """Which values a name makes secret. Each level includes those before it."""
+
+    RANDOM = 0
+    UNLIKE_WORDS = 1
+    """Also `hunter2`, but not `variance` or `conv1`."""
+    UNLIKE_DATA = 2
+    """Also `swordfish`, but not `val_loss`, a number, a path or a phrase."""
+    ALL = 3
 
 
 class SecretName(NamedTuple):
     """A secret-like name."""
 
     name: str
-    is_sure: bool
-    """If not, the value decides: it must look random, unless the name is ambiguous."""
-    is_ambiguous: bool = False
-    """True for `key` and the like. They cover any value that is not evidently ordinary."""
+    level: Covers = Covers.ALL
+
+    @property
+    def is_sure(self) -> bool:
+        return self.level == Covers.ALL
 
     @property
     def doubted(self) -> "SecretName":
-        return SecretName(self.name, False)
+        return SecretName(self.name, Covers.RANDOM)
+
+    @property
+    def sparing_words(self) -> "SecretName":
+        return SecretName(self.name, min(self.level, Covers.UNLIKE_WORDS))
+
+    @property
+    def nearby(self) -> "SecretName":
+        """For a value that only stands near the name, as in a sentence."""
+        return self.sparing_words if self.is_sure and not self.is_everyday else self.doubted
+
+    @property
+    def compared(self) -> "SecretName":
+        """Programs compare and loop over a vocabulary's tokens and a dictionary's keys."""
+        is_evident = self.is_sure and (self.name.isupper() or not self.is_everyday)
+        return self if is_evident else self.sparing_words
 
     @property
     def is_everyday(self) -> bool:
@@ -87,9 +124,8 @@ class SecretName(NamedTuple):
             return False
         if self.name.upper() == "PWD" and value.startswith("/"):
             return False
-        if self.is_ambiguous and not (
-            _NAME_OR_PHRASE.fullmatch(value) or _OF_DATA.search(_words(value))
-        ):
+        needed = Covers.UNLIKE_WORDS if _UNLIKE_A_WORD.search(value) else Covers.UNLIKE_DATA
+        if self.level >= needed and not _is_data(value):
             return True
         is_constant = self.name.isupper() and not _ABOUT_A_CREDENTIAL.search(self.name.lower())
         return self.is_sure or looks_random(value) or bool(is_constant and _MIXED.fullmatch(value))
@@ -111,13 +147,20 @@ def _label_of(name: str) -> SecretName | None:
     words = _words(name)
     is_ordinary = _ABOUT_A_CREDENTIAL.search(words) or _OF_A_MODEL.search(words)
     if _CREDENTIAL.search(words):
-        return SecretName(name, not is_ordinary)
-    is_ambiguous = not (is_ordinary or _OF_DATA.search(words))
-    return SecretName(name, False, is_ambiguous) if _DOUBTFUL.search(words) else None
+        return SecretName(name, Covers.RANDOM if is_ordinary else Covers.ALL)
+    level = Covers.RANDOM if is_ordinary or _OF_DATA.search(words) else Covers.UNLIKE_DATA
+    return SecretName(name, level) if _DOUBTFUL.search(words) else None
 
 
 def _words(text: str) -> str:
     return "_".join(_WORD.findall(text)).lower()
+
+
+def _is_data(value: str) -> bool:
+    words = _words(value)
+    return bool(
+        _NAME_OR_PHRASE.fullmatch(value) or _OF_DATA.search(words) or _OF_A_NETWORK.match(words)
+    )
 
 
 def looks_random(value: str) -> bool:
@@ -134,3 +177,8 @@ def secret_in(text: str, start: int, end: int, label: SecretName | None) -> list
     start = scheme.end()
     value = text[start:end].rstrip()
     return [Secret(start, start + len(value), label.name)] if label.covers(value) else []
+
+
+def shifted(secrets: Iterable[Secret], offset: int) -> list[Secret]:
+    """Those of a part of a text, placed in the whole."""
+    return [Secret(offset + start, offset + end, what) for start, end, what in secrets]
