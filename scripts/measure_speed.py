@@ -123,9 +123,13 @@ def cpu_seconds_of_children() -> float:
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
-def cost_in(clone: Path, command: str, *, echo: bool = False, **variables: str) -> Cost:
-    """Of `python -m COMMAND` with the clone's own torchleak, as a machine with no results yet."""
-    variables |= {"PYTHONPATH": str(clone / "src"), "TORCHLEAK_MACHINE": "new"}
+def cost_in(clone: Path, command: str, *, echo: bool = False) -> Cost:
+    """Of `python -m COMMAND` with the clone's own torchleak, as a machine with no results yet.
+
+    It has its own cache too: a commit that cannot read a later one's environments deletes them.
+    """
+    variables = {"PYTHONPATH": str(clone / "src"), "TORCHLEAK_MACHINE": "new"}
+    variables["TORCHLEAK_CACHE"] = str(clone.with_suffix(".cache"))
     start, cpu, said = time.perf_counter(), cpu_seconds_of_children(), []
     with subprocess.Popen(
         [sys.executable, "-m", *command.split()],
@@ -153,10 +157,10 @@ def show_costs(what: str, commits: Sequence[str], costs: Sequence[Cost]) -> None
 
 
 def asv_commands(commits: Sequence[str], scratch: Path) -> None:
-    """The commits take turns. `run` has nothing left to measure after its first time."""
+    """The commits take turns. `run` has nothing left to install or measure after its first time."""
     clones = [check_out(commit, scratch) for commit in commits]
     for clone in clones:
-        cost_in(clone, f"asv {ASV_COMMANDS[0]}")
+        cost_in(clone, f"asv {ASV_COMMANDS[0]}", echo=True)
     for command in (f"asv {each}" for each in ASV_COMMANDS):
         rounds = ([cost_in(clone, command) for clone in clones] for _ in range(ASV_ROUNDS))
         sides = (zip(*costs, strict=True) for costs in zip(*rounds, strict=True))
@@ -164,11 +168,11 @@ def asv_commands(commits: Sequence[str], scratch: Path) -> None:
 
 
 def cold_runs(commits: Sequence[str], scratch: Path) -> None:
-    costs, cache = [], scratch / "cache"
+    costs = []
     for commit in commits:
         clone = check_out(commit, scratch)
-        costs.append(cost_in(clone, "torchleak run", echo=True, TORCHLEAK_CACHE=str(cache)))
-        shutil.rmtree(cache)
+        costs.append(cost_in(clone, "torchleak run", echo=True))
+        shutil.rmtree(clone.with_suffix(".cache"))
     show_costs("torchleak run", commits, costs)
 
 
