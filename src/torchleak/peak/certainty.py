@@ -62,7 +62,7 @@ def later_loader(profile: Profile, running: Sequence[LoopProgress], spare: int) 
     need = ratio * (_TENSORS_OF_AN_EVALUATION * max(sizes) if sizes else kept)
     freed = sum(holding.bytes for holding in holdings if holding.is_per_batch)
     if ratio > 1 and need > max(spare, 0) + freed:
-        seconds = _seconds_of_a_pass(running)
+        _, seconds = _innermost_pass(running)
         budget = seconds and math.ceil(_MARGIN * seconds / BUDGETS_OF_PATIENCE)
         yield (
             f"a DataLoader that had not begun has batches that may take {ratio:,.1f} times as "
@@ -120,19 +120,20 @@ def _part_of_a_loop(profile: Profile, running: Sequence[LoopProgress]) -> str:
     seen = f"the steps vary in size, and {profile.steps:,} were seen"
     if profile.variation == "larger_ahead":
         seen = f"the data or a loop changes a size later on, and {profile.steps:,} steps were seen"
-    known = [each for each in running if each.seconds_left and each.share_done]
-    if not known:
+    share, seconds = _innermost_pass(running)
+    if not seconds:
         return f"{seen}, with no end in sight; run it on its largest input, or let its loop end"
-    share, left = known[-1].share_done or 0, known[-1].seconds_left or 0
     return (
-        f"{seen}, {max(share, 0.001):.1%} of a pass; --budget {_budget_for(left / (1 - share))} "
+        f"{seen}, {max(share, 0.001):.1%} of a pass; --budget {_budget_for(seconds)} "
         "would follow it to the end"
     )
 
 
-def _seconds_of_a_pass(running: Sequence[LoopProgress]) -> float | None:
-    known = ((each.seconds_left, each.share_done) for each in reversed(running))
-    return next((left / (1 - done) for left, done in known if left and done and done < 1), None)
+def _innermost_pass(running: Sequence[LoopProgress]) -> tuple[float, float]:
+    """The share of it that is done, and the seconds of all of it. Zeros where none is known."""
+    known = ((each.share_done, each.seconds_left) for each in reversed(running))
+    passes = ((done, left / (1 - done)) for done, left in known if left and done and done < 1)
+    return next(passes, (0.0, 0.0))
 
 
 def _budget_for(seconds: float) -> int:
