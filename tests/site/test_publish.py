@@ -34,6 +34,16 @@ def test_with_no_results_the_site_says_how_to_get_some(torchleak):
     assert "asv/" not in front
 
 
+def test_a_note_in_the_footer_has_no_home_folder(torchleak, shipped, monkeypatch):
+    monkeypatch.setenv("HOME", os.getcwd())
+    keep_series({"2.5.1": 900}, machine="reference", folder=shipped)
+    Path("results").mkdir()
+    Path("results/thesis.txt").write_text("mine")
+    assert torchleak("publish")[0] == 0
+    front = Path("html/index.html").read_text()
+    assert "was not written by torchleak" in front and os.getcwd() not in front
+
+
 def test_damaged_files_are_named_and_the_rest_is_published(torchleak, shipped):
     keep_series({"2.5.1": 900, "2.6.0": "clean"})
     with open("results/lab/2.6.0.jsonl", "a") as cut_short:

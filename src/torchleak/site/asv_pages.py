@@ -19,7 +19,7 @@ from torchleak.asv_plugin.suite import benchmarks_of
 from torchleak.asv_plugin.workspace import Workspace
 from torchleak.history.load import History
 from torchleak.history.machine import Machine
-from torchleak.site.names import slug
+from torchleak.site.names import scenario_page, slug
 from torchleak.support.errors import TorchleakError
 from torchleak.support.paths import results_dir, suite_dir
 from torchleak.targets.catalogue import IMPORT_TORCH
@@ -84,4 +84,4 @@ def write_asv_pages(history: History, folder: Path, results: Path | None = None)
         except util.UserError as error:
             raise TorchleakError(f"asv could not publish: {error}. The old site is kept.") from None
     names = (target.name for target in (*history.targets, IMPORT_TORCH))
-    finish_pages(folder, {name: f"scenarios/{slug(name)}.html" for name in names})
+    finish_pages(folder, {name: scenario_page(name) for name in names})

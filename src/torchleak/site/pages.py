@@ -44,6 +44,7 @@ def write_pages(history: History, site: Path) -> None:
         path = site / homes[machine] / page
         text = templates.get_template(template).render(
             history=history,
+            notes=list(map(mask.homes, history.notes)),
             machine=machine,
             homes=homes,
             page=page,
