@@ -4,6 +4,7 @@ import pytest
 
 from torchleak.explain.known import load_signatures, recognise, shipped_cases
 from torchleak.explain.model import Conclusion, Explanation, LeakHolder
+from torchleak.explain.remedies import with_known
 from torchleak.protocol.findings import Cycle
 
 
@@ -70,6 +71,20 @@ def test_the_history_gives_the_fix_and_rules_out_other_releases():
     assert (leak.scenario, leak.fixed) == ("checkpoint_early_stop_function", "2.9.0")
     assert "set_checkpoint_early_stop(False)" in leak.workaround
     assert leak.scenario not in names(held("native"), frames, "2.9.0")
+
+
+@pytest.mark.parametrize(
+    ("scenario", "torch", "said"),
+    [
+        ("masked_tensor_get_data", "2.5.1", "fixes it, but the same work has a cycle on 2.6.0 to"),
+        ("checkpoint_early_stop_function", "1.11.0", "work has a leak on 2.1.0 to 2.8.0."),
+        ("checkpoint_early_stop_function", "2.8.0", "Upgrading to torch 2.9.0 fixes it."),
+    ],
+)
+def test_an_upgrade_is_not_advised_without_the_fault_that_it_brings(scenario, torch, said):
+    own = next(each for each in load_signatures() if each.scenario == scenario)
+    known = recognise(held("native"), {*own.own, *own.ordinary}, "leak", torch)
+    assert said in with_known([], known)[0].advice
 
 
 def test_a_leak_that_no_release_fixes_is_known_on_a_nightly():

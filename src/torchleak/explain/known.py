@@ -73,7 +73,9 @@ def recognise(found: Explanation, frames: set[str], verdict: str, torch: str) ->
         span = series and _span_with(series, verdict, torch)
         if series and span and not is_part_of_another:
             fixed = span.after if span.is_relieved else None
-            own = KnownLeak(signature.scenario, series.target.title, fixed, _workaround(series))
+            later = _fault_from(series, fixed) if fixed else None
+            title, workaround = series.target.title, _workaround(series)
+            own = KnownLeak(signature.scenario, title, fixed, workaround, later)
             known.setdefault(signature.scenario, own)
     return list(known.values())
 
@@ -125,6 +127,15 @@ def _span_with(series: ReleaseSeries, verdict: str, torch: str) -> Span | None:
         is_it = typical.verdict == verdict and not series.is_leftover(typical)
         if is_it and has_begun and not has_ended:
             return span
+    return None
+
+
+def _fault_from(series: ReleaseSeries, release: str) -> str | None:
+    for span in find_spans(series.verdicts):
+        is_later = version_order(span.first) >= version_order(release)
+        if is_later and not series.is_leftover(span.typical):
+            releases = " to ".join(dict.fromkeys([span.first, span.last]))
+            return f"a {span.typical.verdict} on {releases}"
     return None
 
 

@@ -75,6 +75,8 @@ class KnownLeak(msgspec.Struct):
     fixed: str | None
     """The first later release that was measured without it."""
     workaround: str
+    later_fault: str | None = None
+    """What the same work has from `fixed` on, such as `a cycle on 2.6.0 to 2.16.0`."""
 
 
 class Explanation(msgspec.Struct, kw_only=True):

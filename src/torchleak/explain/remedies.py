@@ -105,6 +105,7 @@ def _for_known(leak: KnownLeak) -> Remedy:
         if leak.fixed
         else "No release that was measured fixes it"
     )
+    fix += f", but the same work has {leak.later_fault}" if leak.later_fault else ""
     return Remedy(
         "known",
         f"It allocates as the catalogue's {leak.scenario} does. {leak.title} {fix}. "
