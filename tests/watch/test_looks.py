@@ -93,6 +93,25 @@ def test_running_out_on_the_host_leaves_the_holder_and_the_request(watch):
     assert (done.returncode, failed["requested_bytes"], failed["line"]) == (1, 4 * 10**12, 5)
 
 
+@pytest.mark.parametrize("own_hook", ["pass", "threading.excepthook = lambda a: print(a.exc_type)"])
+def test_so_does_running_out_on_another_thread_whose_error_is_shown_as_usual(watch, own_hook):
+    source = f"""
+        import threading
+        {own_hook}
+        import torch
+        def load():
+            rows = [bytes(1 << 20) for _ in range(40)]
+            raise MemoryError
+        threading.Thread(target=load).start()
+    """
+    done = watch.run(source)
+    holder, failed = watch.report["holders"][0], watch.report["out_of_memory"]
+    assert (holder["chain"][0], holder["scope"], failed["line"]) == ("rows", "local in load()", 7)
+    plain = subprocess.run([sys.executable, "job.py"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (plain.returncode, plain.stdout)
+    assert done.stderr.partition("torchleak: ")[0] == plain.stderr
+
+
 def test_an_idle_job_says_what_has_grown_since_it_was_last_asked(watch, capsys):
     job = Job(watch, capsys)
     job.does("cache.update((n, bytes(1 << 20)) for n in range(10))")

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import socket
 import sys
+import threading
 import time
 import traceback as tracebacks
 from types import TracebackType
@@ -17,6 +19,7 @@ from torchleak.probe.devices import DeviceAbsent
 from torchleak.probe.failure import (
     describe,
     failed_request,
+    is_out_of_memory,
     is_the_programs,
     remove_probe_frames,
     request_at,
@@ -98,6 +101,7 @@ class WatchAttachment(Attachment):
             captures.follow(torch)
             self._model_hook = ModelHook()
             self._looker = Looker(self.folder, lambda: bool(self.steps.calls))
+            threading.excepthook = functools.partial(self._on_thread_error, threading.excepthook)
             if internals.on_out_of_memory.get():
                 compiler.hide(WatchAttachment._on_refusal)
                 compiler.never_compile(self, "_look_at_refusal")
@@ -185,5 +189,12 @@ class WatchAttachment(Attachment):
             ran_out = raised.exhaustion.resource if raised.exhaustion else None
             looker = self._looker
             if looker and (ran_out == "host" or (ran_out == "device" and not looker.saw_refusal)):
-                looker.look_at_failure(failed_request(error), error)
+                looker.look_at_failure(failed_request(error), error, is_fatal=True)
         show(kind, error, traceback)
+
+    def _on_thread_error(self, show: Any, ended: Any) -> None:
+        """The job goes on, so this gets a look but is not its ending."""
+        with contextlib.suppress(Exception):
+            if self._looker and not self._looker.saw_refusal and is_out_of_memory(ended.exc_value):
+                self._looker.look_at_failure(failed_request(ended.exc_value), ended.exc_value)
+        show(ended)

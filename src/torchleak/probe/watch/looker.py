@@ -101,10 +101,12 @@ class Looker:
         finally:
             self._waiter = None
 
-    def look_at_failure(self, failed: DeniedRequest, error: BaseException | None = None) -> None:
+    def look_at_failure(
+        self, failed: DeniedRequest, error: BaseException | None = None, *, is_fatal: bool = False
+    ) -> None:
         """Without `error`, the request has only just been refused, and may yet be caught."""
         self._refusal_seen_at = None
-        if self._is_running and (error or monotonic() >= self._next_failure):
+        if self._is_running and (is_fatal or monotonic() >= self._next_failure):
             self._failure, self._waiter = (failed, error), get_ident()
             self._wake()
             try:
@@ -175,13 +177,13 @@ class Looker:
         return self._waiter is None and not self._is_stopping
 
     def _answer_failure(self, failed: DeniedRequest, error: BaseException | None) -> None:
-        began = monotonic()
+        began, self.is_busy = monotonic(), True
         try:
             self._look("failure", looks.MOST_OBJECTS // 2, error, failed)
             self._refusal_seen_at = None if error else self.steps
         finally:
-            self._failure = None
             self._next_failure = began + (monotonic() - began) / _SHARE_FOR_FAILURES
+            self._failure, self.is_busy = None, False
 
     def _look(
         self,
