@@ -5,17 +5,19 @@ import itertools
 import sys
 import types
 
+import numpy
 import pytest
 
-from torchleak.measuring.holders import holders_seen
+from torchleak.measuring.holders import holders_seen, limits_reached
 from torchleak.measuring.looks import objects_that_fit
+from torchleak.probe.explain import outsized
 from torchleak.probe.explain.bounded_graph import BoundedGraph
 from torchleak.probe.explain.look import Bounds, take_look
 from torchleak.probe.explain.roots import Root, Roots
 from torchleak.support.units import MIB
 from torchleak.trace.model import Room
 
-FEW, ALL = 8_000, 10**9
+FEW, SOME, ALL = 8_000, 100_000, 10**9
 
 
 def roots(variables):
@@ -52,6 +54,40 @@ def test_a_sample_stands_for_a_large_collection(kind):
     sampled, whole = look(FEW, data=data), look(data=data)
     assert sum(sizes(sampled).values()) == pytest.approx(sum(sizes(whole).values()), rel=0.1)
     assert sampled.is_whole and sampled.holders[0].is_estimate and not whole.holders[0].is_estimate
+
+
+def among_small_entries(entry):
+    small = [[n] for n in range(50_000)]
+    return [*small[:20_000], entry, *small[20_000:]]
+
+
+OUTSIZED = {
+    "bytes": lambda: bytes(64 * MIB),
+    "an array": lambda: numpy.empty(8 * MIB),
+    "in a record": lambda: types.SimpleNamespace(batch={"x": bytearray(64 * MIB)}),
+    "a long list": lambda: [bytes(300) for _ in range(180_000)],
+}
+
+
+@pytest.mark.parametrize("kind", OUTSIZED)
+@pytest.mark.parametrize("collect", [list, collections.deque, lambda each: dict(enumerate(each))])
+def test_one_outsized_entry_is_not_missed(kind, collect):
+    found = look(SOME, data=collect(among_small_entries(OUTSIZED[kind]())), other=bytes(20 * MIB))
+    assert list(sizes(found)) == ["data[20000]", "other", "data"]
+    assert sizes(found)["data[20000]"] == pytest.approx(64 * MIB, rel=0.05)
+
+
+def test_an_outsized_entry_has_grown_only_if_the_earlier_look_would_have_seen_it(monkeypatch):
+    data = among_small_entries(None)
+    without = look(SOME, data=data)
+    data[20_000] = bytes(64 * MIB)
+    later = look(SOME, data=data)
+    assert [h.grown_bytes for h in holders_seen(later, without)] == [sizes(later)["data[20000]"], 0]
+    monkeypatch.setattr(outsized, "_page_faults", itertools.count(0, 10**6).__next__)
+    beside_a_fork = look(SOME, data=data)
+    assert list(sizes(beside_a_fork)) == ["data"]
+    assert "may be missing" in limits_reached(beside_a_fork)[0] and not limits_reached(later)
+    assert [h.grown_bytes for h in holders_seen(later, beside_a_fork)] == [None, 0]
 
 
 def test_a_structure_that_cannot_be_sampled_is_cut_short():

@@ -81,6 +81,13 @@ def test_what_it_says_to_type_frees_the_memory(cell, cells, named):
     assert cell("print(seen[0]() is None)") == "True\n"
 
 
+def test_it_promises_nothing_where_a_module_keeps_it_too(cell):
+    cell("import json; x = torch.ones(8 << 20); json.registry = [x]")
+    said = cell("%torchleak")
+    cell("del json.registry")
+    assert "To free it: del x; json.registry must let go of it too" in said
+
+
 def test_it_says_what_has_grown(cell):
     cell("rows = [torch.ones(1 << 18) for _ in range(4)]")
     cell("%torchleak")

@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from torchleak.explain.model import RunningInventory
 from torchleak.measuring import looks
-from torchleak.measuring.holders import CUT_SHORT, holders_seen
+from torchleak.measuring.holders import holders_seen, limits_reached
 from torchleak.measuring.process_tree import host_room
 from torchleak.protocol.jobs import FOLDER_VARIABLE, SOCKET_FILE
 from torchleak.protocol.looks import LOOKS_FOLDER, Look, leave, take
@@ -71,7 +71,7 @@ def look_into(pid: int) -> tuple[RunningInventory, Mask]:
         holders=holders_seen(look, earlier),
         sites=[],
         notes=[others] * (len(found) > 1),
-        missing=[] if look.is_whole else [CUT_SHORT],
+        missing=limits_reached(look),
         seconds_since_last_look=look.time - earlier.time if earlier else None,
     ), mask
 

@@ -5,7 +5,7 @@ import sys
 import time
 from typing import Any
 
-from torchleak.measuring.holders import CUT_SHORT, holders_seen
+from torchleak.measuring.holders import holders_seen, limits_reached
 from torchleak.probe.explain.look import Bounds, take_look
 from torchleak.probe.explain.roots import Root, Roots, find_roots
 from torchleak.protocol.findings import LiveHolder
@@ -41,11 +41,10 @@ class Notebook:
         if earlier:
             yield from growth_lines(holders, look.time - earlier.time)
         yield from holder_lines(holders[:_MOST_SHOWN])
-        if not look.is_whole:
-            yield CUT_SHORT, ""
+        yield from ((text, "") for text in limits_reached(look))
 
     def _roots(self) -> Roots:
-        """In no variable of a frame that they list: that cycle would keep all that they reach."""
+        """The roots include the callers' frames, so a caller that stored them would be a cycle."""
         return self._set_apart(find_roots(getattr(sys, "last_value", None)))
 
     def _set_apart(self, found: Roots) -> Roots:
@@ -95,6 +94,13 @@ def _advise(holder: LiveHolder, keepers: list[tuple[Root, str]]) -> None:
     commands += ["import gc; gc.collect()"] * may_be_in_a_cycle
     if commands:
         holder.advice = f"To free it: {', then '.join(commands)}"
+        out_of_reach = (
+            name
+            for name, (root, _) in zip(names, keepers, strict=True)
+            if root.key not in (_VARIABLES, _OUTPUTS) and name != _TRACEBACK
+        )
+        if others := ", ".join(dict.fromkeys(out_of_reach)):
+            holder.advice += f"; {others} must let go of it too"
 
 
 def _is_traceback(root: Root, name: str) -> bool:

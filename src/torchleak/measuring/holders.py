@@ -32,7 +32,14 @@ _NOT_REACHED = "not reached from a variable"
 _MAY_BE_UNREACHED = (
     "It may be cuBLAS's workspace, a running operator's, garbage that gc.collect() frees, or C++'s."
 )
-CUT_SHORT = "The look reached its limit of time or objects, so sizes are lower bounds."
+_CUT_SHORT = "The look reached its limit of time or objects, so sizes are lower bounds."
+_NOT_SEARCHED = "A sampled collection was not searched to its end, so a huge entry may be missing."
+
+
+def limits_reached(look: Look) -> list[str]:
+    if not look.is_whole:
+        return [_CUT_SHORT]
+    return [] if look.has_all_outsized else [_NOT_SEARCHED]
 
 
 def with_torchs_own(holders: Iterable[LiveHolder], device: Mapping[str, int]) -> list[LiveHolder]:
@@ -65,6 +72,7 @@ def holders_seen(look: Look, earlier: Look | None = None) -> list[LiveHolder]:
     holders = _all_of(look)
     if earlier:
         _note_growth(holders, _all_of(earlier), (*earlier.cut_short, *look.cut_short))
+        _doubt_new_entries(holders, earlier)
     listed = [each for each in worth_listing(holders) if not _is_a_librarys_table(each)]
     kept = {id(each) for each in (*listed[:_MOST_LISTED], *grown(listed)[:_MOST_LISTED])}
     return [each for each in listed if id(each) in kept]
@@ -96,6 +104,14 @@ def _note_growth(holders: list[LiveHolder], earlier: list[LiveHolder], cut: Sequ
             if key in before or not has_moved:
                 is_whole = not cut if holder.kind == "native" else holder.kind not in cut
                 holder.grown_bytes = _growth(before.get(key), whole, is_whole)
+
+
+def _doubt_new_entries(holders: list[LiveHolder], earlier: Look) -> None:
+    """An outsized entry that the earlier look did not reach may have been there all along."""
+    sampled = tuple(each.chain[0] for each in earlier.holders if each.is_estimate)
+    for each in () if earlier.has_all_outsized else holders:
+        if each.grown_bytes == each.bytes and each.chain[0].startswith(sampled):
+            each.grown_bytes = None
 
 
 def _by_name(holders: Iterable[LiveHolder]) -> dict[tuple[str, ...], LiveHolder]:

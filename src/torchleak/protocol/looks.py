@@ -56,6 +56,8 @@ class Look(Message):
     steps: int = 0
     """Of all kinds, so far."""
     failed: DeniedRequest | None = None
+    has_all_outsized: bool = True
+    """Each sampled collection was searched to its end for huge entries."""
 
     @property
     def is_whole(self) -> bool:

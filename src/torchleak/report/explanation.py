@@ -1,4 +1,4 @@
-"""An explanation, or what is alive at one point, for the terminal and as JSON."""
+"""An explanation, for the terminal and as JSON."""
 
 import re
 from pathlib import Path
@@ -80,7 +80,9 @@ def allocating_text(site: LeakSite, explanation: Explanation) -> str:
     made = f"{site.share:.0%} of it is made at {place(site.file, site.line)}"
     if keeps_it_too(site, explanation):
         return f"{made}, the same line."
-    return f"{made}, which does not keep it:" if with_lines(explanation) else f"{made}:"
+    unaccounted = 1 - sum(holder.share for holder in with_lines(explanation))
+    is_cleared = with_lines(explanation) and unaccounted < site.share / 2
+    return f"{made}, which does not keep it:" if is_cleared else f"{made}:"
 
 
 def pins_segments(record: Record) -> bool:

@@ -23,7 +23,9 @@ def growth_lines(holders: Sequence[LiveHolder], seconds: float | None) -> Styled
         return
     growing, since = grown(holders), f"since the last look, {format_duration(seconds)} ago"
     yield "", ""
-    yield f"Grown {since}" if growing else f"No holder has grown {since}.", "bold"
+    is_sure = all(holder.grown_bytes is not None for holder in holders)
+    none = f"No holder {'has grown' if is_sure else 'was seen to grow'} {since}."
+    yield f"Grown {since}" if growing else none, "bold"
     for holder in growing[:_GROWN_SHOWN]:
         yield f"  {amount(holder.grown_bytes or 0, holder.counter)}  {holder_text(holder)}", ""
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torchleak.answer.fields import deadline_of, describe_process
 from torchleak.answer.notes import notes_on
 from torchleak.answer.reasons import NAME_A_STEP, reason
-from torchleak.measuring.holders import CUT_SHORT, grown
+from torchleak.measuring.holders import grown, limits_reached
 from torchleak.protocol.findings import LiveHolder
 from torchleak.report.explanation import place
 from torchleak.report.finding import process_name
@@ -47,11 +47,12 @@ def look_sentences(seen: Seen) -> Iterator[str]:
         yield "No Python object was seen to grow; `torchleak explain` traces native memory too."
     if failed or not growing:
         holders = [holder for holder in seen.holders if holder.kind != "allocator_cache"]
-        for holder in holders[:_HOLDERS_NAMED]:
-            if holder not in growing and holder.bytes >= _LARGE_SHARE * holders[0].bytes:
+        large = [each for each in holders if each.bytes >= _LARGE_SHARE * holders[0].bytes]
+        on_device = [each for each in holders if side_of(each.counter) == "device"]
+        for holder in holders:  # a dataset on the host may dwarf what has filled the device
+            if holder in (*large[:_HOLDERS_NAMED], *on_device[:1]) and holder not in growing:
                 yield f"Large: {holder_text(holder)}, {_size(holder)}."
-    if not seen.look.is_whole:
-        yield CUT_SHORT
+    yield from limits_reached(seen.look)
 
 
 def _size(holder: LiveHolder) -> str:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
-from types import BuiltinFunctionType, FunctionType
 from typing import Any, Callable, Iterable, Iterator
 
-from torchleak.probe.explain.graph import LEAF_TYPES, ObjectGraph
+from torchleak.probe.explain.graph import ObjectGraph
+from torchleak.probe.explain.outsized import NEVER_DATA, OutsizedSearch
 from torchleak.probe.explain.roots import Root, Roots
 from torchleak.probe.explain.samples import count_entries, sample_of
 from torchleak.probe.explain.saved import saved_tensors
@@ -23,7 +23,7 @@ _SHARE_OF_A_COLLECTION, _LEAST_SAMPLE = 1 / 16, 256
 _EVERYONE = ("user", "library")
 _OUTLIERS = 0.02
 _MOST_REFERRERS = 16
-_NEVER_DATA = LEAF_TYPES | {id(kind) for kind in (type, FunctionType, BuiltinFunctionType)}
+_BYTES_COPIED_PER_OBJECT = 128
 _RUNS_BACKWARD = ("_engine_run_backward", "backward", "grad")
 
 
@@ -41,7 +41,22 @@ class BoundedGraph(ObjectGraph):
         """For an object, others than its parent that refer to it or to its data."""
         self.cut_short: set[str] = set()
         """Whose objects were not all weighed: the `user`'s, or a `library`'s."""
+        self.search = OutsizedSearch(spent, most_objects * _BYTES_COPIED_PER_OBJECT)
+        self._outsized: dict[int, list[Any]] = {}
         super().__init__(found)
+
+    def outsized_entries(self) -> dict[int, list[int]]:
+        """Without those whose bulk others refer to as well."""
+        found: dict[int, list[int]] = {}
+        for index, entries in self._outsized.items():
+            own = (self.indices.get(id(entry), -1) for entry in entries)
+            found[index] = [
+                each
+                for each in own
+                if each in self.tree.children[index]
+                and self.referrers.get(self.heaviest_within(each), set()) <= {index}
+            ]
+        return found
 
     def sampled(self) -> set[int]:
         """The objects whose weight is an estimate."""
@@ -60,7 +75,7 @@ class BoundedGraph(ObjectGraph):
     def _may_go_on(self, name: str) -> bool:
         used = 1 - self._objects_left() / self._most
         if len(self.objects) - self._first.setdefault(name, len(self.objects)) > _WALKED_ANYWAY:
-            used = max(used, self._spent() / _TIME_FOR_THE_WALK)
+            used = max(used, (self._spent() - self.search.time_taken) / _TIME_FOR_THE_WALK)
         if not (may := used < _ENDS_OF_ROUNDS[name]):
             self.cut_short.update(("library",) if name == "library" else _EVERYONE)
         return may
@@ -75,16 +90,21 @@ class BoundedGraph(ObjectGraph):
 
     def _to_walk(self, index: int) -> tuple[int, Iterable[tuple[int, Any]]]:
         item = self.objects[index]
-        count, found = count_entries(item), None
+        count, found = (count_entries(item) or 0) * (2 if issubclass(type(item), dict) else 1), None
         if count <= _LEAST_SAMPLE or index in self.roots:
             count = len(found := references(item))
         if count > _LEAST_SAMPLE and index not in self.roots:
             allowed = max(_LEAST_SAMPLE, int(self._objects_left() * _SHARE_OF_A_COLLECTION))
             if count > allowed:
-                sample = sample_of(item if found is None else found, allowed)
-                return count, self._new_among(index, sample, count)
+                return count, self._sample(index, item if found is None else found, allowed, count)
         found = references(item) if found is None else found
         return len(found), self._new_among(index, found, len(found)) if found else ()
+
+    def _sample(self, index: int, entries: Any, size: int, whole: int) -> Iterator[tuple[int, Any]]:
+        """The outsized entries come first, so that they do not stand for any others."""
+        self._outsized[index] = outsized = self.search.find(entries, self.indices)
+        yield from enumerate(outsized)
+        yield from self._new_among(index, sample_of(entries, size), whole)
 
     def _new_among(self, index: int, found: list[Any], whole: int) -> Iterator[tuple[int, Any]]:
         half = len(found) // 2 if len(found) < whole else -1
@@ -92,7 +112,7 @@ class BoundedGraph(ObjectGraph):
             if position == half:
                 # What the entries share has been met by now, so the later ones stand for the rest.
                 self._samples[index] = len(self.objects), (whole - len(found)) / (len(found) - half)
-            if id(type(item)) not in _NEVER_DATA and id(item) in self.indices:
+            if id(type(item)) not in NEVER_DATA and id(item) in self.indices:
                 self._met_again(index, self.indices[id(item)])
             else:
                 yield position, item

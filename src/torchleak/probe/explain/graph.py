@@ -192,6 +192,10 @@ class ObjectGraph:
 
     # A walk of a running job sets bounds in the following.
 
+    def outsized_entries(self) -> dict[int, list[int]]:
+        """For each collection that was sampled, the huge entries that were sought out."""
+        return {}
+
     def _round_of(self, root: Root) -> str:
         return root.origin
 

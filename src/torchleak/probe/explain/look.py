@@ -57,7 +57,7 @@ def take_look(
                 if adapt:
                     adapt(holder, [own, *others])
                 holders.append(holder)
-        cut_short = tuple(graph.cut_short)
+        cut_short, has_all_outsized = tuple(graph.cut_short), graph.search.is_whole
         del graph  # or its many tables would set off a collection
     return Look(
         os.getpid(),
@@ -67,6 +67,7 @@ def take_look(
         counters,
         holders,
         cut_short=cut_short,
+        has_all_outsized=has_all_outsized,
         time=began,
         seconds=time.monotonic() - began,
     )

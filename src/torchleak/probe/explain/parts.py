@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections import deque
 from dataclasses import dataclass
-from typing import Any, Iterator
+from itertools import chain
+from typing import Iterator
 
 from torchleak.probe.explain.graph import ObjectGraph, Weight
 from torchleak.probe.explain.naming import chain_to, is_attribute_table
 from torchleak.probe.explain.roots import Root
+from torchleak.probe.explain.samples import count_entries
 from torchleak.probe.objects import is_tensor
 from torchleak.protocol.findings import LiveHolder
 from torchleak.protocol.looks import LEAST_OF_A_LIBRARY, LEAST_ON_HOST
+from torchleak.support.units import MIB
 
 HOST, DEVICE = "heap", "device_allocated"
-_COLLECTIONS = (dict, list, set, deque)
 _MOST_PARTS = 200
 _LEAST_ENTRIES, _SHARE_OF_ONE_ENTRY = 3, 0.6
 # The last step's loss has a graph too. One that spans many steps has more nodes than this.
@@ -53,13 +54,19 @@ class Part:
 
 def find_parts(graph: ObjectGraph) -> list[Part]:
     """Heaviest first. The graph has been weighed for the device."""
-    tree, weights = graph.tree, {}
+    tree, weights, sampled = graph.tree, {}, graph.outsized_entries()
     for place in graph.roots:
         for variable in tree.children.get(place, ()):
             if _is_sizeable(whole := tree.weight(variable)):
-                inner = {index: tree.weight(index) for index in _parts_within(graph, variable)}
-                rest = Weight(*(own - sum(others) for own, *others in zip(whole, *inner.values())))
+                inner = {i: tree.weight(i) for i in _parts_within(graph, variable, sampled)}
+                rest = _without(whole, *inner.values())
                 weights.update({variable: rest, **inner} if _is_sizeable(rest) else inner)
+    # An outsized entry is named apart, since its size is exact and its collection's is not.
+    for entry in sorted(chain.from_iterable(sampled.values())):
+        owner = next((step for step in reversed(graph.path(entry)) if step in weights), entry)
+        if owner != entry and tree.weight(entry).total >= MIB:
+            weights[entry] = tree.weight(entry)
+            weights[owner] = _without(weights[owner], weights[entry])
     heaviest = sorted(weights, key=lambda index: -weights[index].total)[:_MOST_PARTS]
     return [
         Part(
@@ -74,6 +81,10 @@ def find_parts(graph: ObjectGraph) -> list[Part]:
     ]
 
 
+def _without(whole: Weight, *parts: Weight) -> Weight:
+    return Weight(*(own - sum(others) for own, *others in zip(whole, *parts)))
+
+
 def _is_sizeable(weight: Weight, least: int = LEAST_ON_HOST) -> bool:
     return bool(weight.counted or weight.nodes or weight.total >= least)
 
@@ -83,12 +94,14 @@ def _example(graph: ObjectGraph, index: int, own: Weight) -> int:
     return graph.heaviest_within(index) if own == graph.tree.weight(index) else index
 
 
-def _parts_within(graph: ObjectGraph, variable: int) -> Iterator[int]:
+def _parts_within(
+    graph: ObjectGraph, variable: int, sampled: dict[int, list[int]]
+) -> Iterator[int]:
     """The outermost ones, so that `trainer` gives `trainer.outputs` and not each output."""
     tree, pending = graph.tree, [variable]
     while pending:
         index = pending.pop()
-        if _is_a_collection(graph, index) or _has_long_graph(graph, index):
+        if sampled.get(index) or _is_a_collection(graph, index) or _has_long_graph(graph, index):
             yield index
         elif not is_tensor(graph.objects[index]):
             children = tree.children.get(index, ())
@@ -112,5 +125,5 @@ def _has_long_graph(graph: ObjectGraph, index: int) -> bool:
 
 
 def _entries(item: object) -> int | None:
-    kind: Any = next((each for each in _COLLECTIONS if issubclass(type(item), each)), None)
-    return int(kind.__len__(item)) if kind else None
+    """A tuple is one record, and has no `clear` to advise."""
+    return None if issubclass(type(item), (tuple, frozenset)) else count_entries(item)

@@ -1,4 +1,4 @@
-"""Some entries of a large collection. The rest is not touched, so a fork copies none of it."""
+"""Some entries of a large collection, taken without touching the rest."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ _KINDS = {id(kind): kind for kind in (list, tuple, dict, set, frozenset, deque)}
 _RUN = 32  # neighbours tend to lie in the same pages
 
 
-def count_entries(item: object) -> int:
-    """Keys and values each count. 0 for what is no built-in collection."""
-    kind = _kind_of(item)
-    return int(kind.__len__(item)) * (2 if kind is dict else 1) if kind else 0
+def count_entries(item: object) -> int | None:
+    """None for what is no built-in collection."""
+    kind = collection_type(item)
+    return int(kind.__len__(item)) if kind else None
 
 
 def sample_of(item: Any, count: int) -> list[Any]:
     """In random order. Where entries cannot be had by position, they are the oldest and newest."""
-    kind, chance = _kind_of(item), random.Random(0)
+    kind, chance = collection_type(item), random.Random(0)
     if kind is list or kind is tuple:
         starts = range(0, kind.__len__(item), _RUN)
         chosen = chance.sample(starts, min(len(starts), count // _RUN))
@@ -43,7 +43,8 @@ def _first(entries: Any, count: int) -> list[Any]:
         return []
 
 
-def _kind_of(item: object) -> Any:
+def collection_type(item: object) -> Any:
+    """The built-in one that it derives from, whose methods run none of the program's code."""
     for base in type.__dict__["__mro__"].__get__(type(item)):
         if id(base) in _KINDS:
             return base
