@@ -109,6 +109,30 @@ def test_a_refusal_is_looked_at_before_the_program_tidies_up(watch, real_release
     assert largest["counter"] == "device_allocated" and largest["bytes"] > 160 * MIB
 
 
+@pytest.mark.skipif(bool(nullcuda.why_unavailable(None)), reason="needs nullcuda")
+def test_no_other_look_holds_what_is_freed_for_a_second_try(watch, real_release):
+    source = """
+        import os, time, torch
+        from torchleak.protocol import looks
+        def gibibytes(count):
+            return torch.empty(count << 28, device="cuda")
+        folder = os.environ["TORCHLEAK_PROBE"]
+        kept = [gibibytes(2)]
+        question = looks.question_file(folder, os.getpid(), "watch")
+        looks.leave(question, looks.LookWanted(100_000))
+        try:
+            gibibytes(3)
+        except torch.cuda.OutOfMemoryError:
+            time.sleep(0.03)
+            kept.clear()
+        print(gibibytes(3).nbytes >> 30)
+    """
+    options = "--torch", real_release, "--device", "nullcuda", "--capacity", "4GiB"
+    done = watch.run(source, *options, command=("python", "job.py"))
+    assert (done.returncode, done.stdout) == (0, "3\n")
+    assert watch.report["holders"][0]["chain"][0] == "kept"
+
+
 @pytest.mark.long
 def test_one_ranks_look_makes_no_other_time_out(watch, real_release, capsys):
     source = """

@@ -113,11 +113,12 @@ class Looker:
                 self._wait_while(lambda: bool(self._failure), 1.5 * _seconds_for_a_look())
             finally:
                 self._failure = self._waiter = None
+        elif self.is_busy:  # or the look would hold what the program frees for its next try
+            self.wait()
 
     def _at_exit(self) -> None:
-        question = looks.question_file(self._folder, os.getpid(), "watch")
         self._waiter = get_ident()
-        self._wait_while(lambda: self._is_running and os.path.exists(question), 1.0)
+        self._wait_while(lambda: self._is_running and self._is_asked_by("watch"), 1.0)
         self.stop()
         self._withdraw()
 
@@ -136,7 +137,6 @@ class Looker:
 
     def _serve(self) -> None:
         self._thread, pid = get_native_id(), os.getpid()
-        questions = {who: looks.question_file(self._folder, pid, who) for who in looks.ASKERS}
         try:
             while not self._is_stopping:
                 self._alarm.acquire(timeout=max(0, self._next_poll - monotonic()))
@@ -151,16 +151,21 @@ class Looker:
                         os.close(os.open(looks.ready_file(self._folder, pid), os.O_CREAT, 0o600))
                     if self._failure:
                         self._answer_failure(*self._failure)
-                    for asker, question in questions.items():
-                        if os.access(question, os.F_OK):
-                            self._answer(asker, question)
+                    for asker in filter(self._is_asked_by, looks.ASKERS):
+                        self._answer(asker)
         finally:
             self._is_running = False
 
-    def _answer(self, asker: Asker, question: str) -> None:
+    def _is_asked_by(self, asker: Asker) -> bool:
+        """After a refusal `watch` has its look, and another would hold what the program frees."""
+        if asker == "watch" and self.saw_refusal:
+            return False
+        return os.access(looks.question_file(self._folder, os.getpid(), asker), os.F_OK)
+
+    def _answer(self, asker: Asker) -> None:
         self.is_busy = True
         try:
-            wanted = looks.take(question)
+            wanted = looks.take(looks.question_file(self._folder, os.getpid(), asker))
             assert isinstance(wanted, LookWanted)
             self._wait_while(self._awaits_a_step, _SECONDS_FOR_A_STEP if self.steps else 0)
             self._wait_while(
@@ -183,7 +188,7 @@ class Looker:
             self._refusal_seen_at = None if error else self.steps
         finally:
             self._next_failure = began + (monotonic() - began) / _SHARE_FOR_FAILURES
-            self._failure, self.is_busy = None, False
+            self._failure, self._waiter, self.is_busy = None, None, False
 
     def _look(
         self,
