@@ -74,7 +74,7 @@ def test_a_timing_without_times_is_taken_again(project, capsys):
     project.store("2.8.0", kind=Timing, method=TIMING_METHOD, peak_resident_bytes=-5, **identity)
     assert main(["run", "--torch=2.8.0", "--scenario=import_torch", "--no-publish"]) == 0
     said = capsys.readouterr().out
-    assert ("ms ±" in said, "-5" in said.partition("Results:")[0]) == (True, False)
+    assert ("s ±" in said, "-5" in said.partition("Results:")[0]) == (True, False)
 
 
 def test_a_terminal_that_cannot_show_a_name_gets_it_spelled(project, monkeypatch):

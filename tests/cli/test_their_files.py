@@ -133,7 +133,7 @@ def test_run_refuses_before_measuring_and_names_the_option(torchleak, name, kind
         Path(name).symlink_to("absent" if kind == "link to nothing" else "data")
     before = snapshot(".")
     _, err = torchleak(RUN, 2)
-    assert f"--{name} FOLDER" in err and "measurements to take" not in err
+    assert f"--{name} FOLDER" in err and " to take on " not in err
     assert snapshot(".") == before
 
 

@@ -67,6 +67,6 @@ def test_a_python_that_refuses_pythonmalloc_is_measured_without(check, fake_torc
 def test_a_sweep_under_a_preloaded_allocator_resumes(project, preload):
     preload("jemalloc")
     arguments = ("--scenario=moody", "--torch=2.8.0", "--verdicts-only")
-    assert "1 measurements to take" in project.run(*arguments)["stderr"]
+    assert "1 measurement to take" in project.run(*arguments)["stderr"]
     assert "0 measurements to take" in project.run(*arguments)["stderr"]
     assert not project.entries()

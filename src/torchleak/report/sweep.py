@@ -30,7 +30,8 @@ def plan_summary(plans: Sequence[Plan], machine: str) -> str:
     reused = sum(plan.reused for plan in plans)
     stored = f"; {reused:,} already stored (--again repeats them)" if reused else ""
     releases = ", ".join(plan.release for plan in plans) or "no release"
-    return f"{waiting:,} measurements to take on {releases}, as machine {machine}{stored}"
+    plural = "s" * (waiting != 1)
+    return f"{waiting:,} measurement{plural} to take on {releases}, as machine {machine}{stored}"
 
 
 def warn_of_unusual_conditions() -> None:
