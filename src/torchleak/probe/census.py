@@ -64,8 +64,9 @@ def _in_a_fork(weigh_all: Callable[[], Iterator[_Owners]]) -> list[_Owners]:
             signal.alarm(_LONGEST_SECONDS)
             gc.disable()  # a finaliser must not run twice
             with open(answer, "wb") as pipe:
-                for part in weigh_all():
-                    pipe.write(encode(part))
+                # A part that was still alive would be weighed as a log.
+                for encoded in map(encode, weigh_all()):
+                    pipe.write(encoded)
                     pipe.flush()
         finally:
             os._exit(0)
