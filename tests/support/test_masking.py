@@ -82,12 +82,21 @@ PYTHON = [
     'settings = """\ndb:\n  password: @\n  port: 80\n"""',
     "# run with --password @",
     '# TOKEN = "@"',
+    'if input("Your password: ") == "@": go("on")',
+    'if "@" != getpass.getpass(): go("on")',
+    'tokens["hf"] = "@"',
+    'keys["openai"] = "@"',
+    'run(["curl", "-s", "-u", "@", "https://h/f"])',
+    'run(["sshpass", "-p", "@", "ssh", "host"])',
+    'run(["docker", "login", "-u", "ann", "-p", "@"])',
     'print "old"\nTOKEN = "@"',
     '    password="@",',
     'load(password="@',
     "%env HF_TOKEN=@\n!train --token @",
 ]
 TEXT = [
+    "Command '['curl', '-s', '-u', '@', 'https://h/f']' returned non-zero exit status 7.",
+    "Command '['sshpass', '-p', '@', 'ssh', 'host']' returned non-zero exit status 5.",
     "password: @\nport: 80",
     "password: @\r\nport: 80\r\n",
     "db:\n  - password: '@'  # old\n    port: 80",
@@ -238,6 +247,12 @@ def test_a_variable_is_known_however_it_is_printed(monkeypatch, name):
     monkeypatch.setenv(name, "made up/for\\this test")
     for form in ("made%20up%2Ffor%5Cthis%20test", r"made up/for\\this test", "made up/for\\thi"):
         assert Mask().text(f"[{form}]") == "[<masked>]"
+
+
+@cases("command", ["curl -s -u @ https://h/f", "sshpass -p @ python -u train.py"])
+def test_a_login_among_a_commands_words(command):
+    given, masked = filled(command, "swordfish")
+    assert Mask().words(given.split()) == masked.split()
 
 
 def test_parts_are_known_once_they_are_joined():

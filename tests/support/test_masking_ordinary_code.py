@@ -38,6 +38,8 @@ for token in ("a cat", "a dog"):
     if token == "word": print("token: ", token, "next")
 print(f"token={token}", ["token", "label"], {"Authorization": f"Bearer {token}"})
 parser.add_argument("--token", help="from the hub", default=None)
+if input("Which split? ") == "holdout": tokens["first"] = "opening"
+run(["python", "-u", "train.py"]), run(["mkdir", "-p", "outputs"])
 TOKEN_FILE, mode = "token.txt", "fast"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 """

@@ -14,6 +14,7 @@ from torchleak.support.secrets.echoes import KnownSecrets
 from torchleak.support.secrets.in_python import PythonReader
 from torchleak.support.secrets.in_text import secrets_in_text, unescaped
 from torchleak.support.secrets.names import (
+    LOGIN_OPTIONS,
     Secret,
     SecretName,
     label_of,
@@ -182,9 +183,12 @@ def _in_value(word: str, label: SecretName | None, start: int = 0) -> list[Secre
 
 
 def _in_words(words: Sequence[str]) -> Iterator[tuple[str, list[Secret]]]:
+    login_options: tuple[str, ...] = ()
     for before, word in zip(["", *words], words, strict=False):
         name, equals, _ = word.partition("=")
-        if before.startswith("-") and (label := label_of(before)) and label.covers(word):
+        login_options = LOGIN_OPTIONS.get(before, login_options)
+        label = SecretName(before) if before in login_options else label_of(before)
+        if before.startswith("-") and label and label.covers(word):
             yield word, _in_value(word, label)
         else:
             yield word, _in_value(word, label_of(name) if equals else None, len(name) + 1)

@@ -16,7 +16,7 @@ from torchleak.support.secrets.calls import (
     WRAPS,
     label_of_arguments,
 )
-from torchleak.support.secrets.names import Secret, SecretName, label_of, secret_in
+from torchleak.support.secrets.names import LOGIN_OPTIONS, Secret, SecretName, label_of, secret_in
 from torchleak.support.secrets.tokens import Token, tokens
 
 _NOTHING = Token("", "", 0, 0)
@@ -42,6 +42,8 @@ class _Scope:
     """The operator, the function or the `case` that makes this clause a comparison."""
     operand: SecretName | None = None
     """The surest name in this clause. In a comparison, it covers the literals on both sides."""
+    login_options: tuple[str, ...] = ()
+    """Of the program that this list runs."""
     keyword: str = ""
     """`if` within a condition, `for` within a loop's targets."""
     target: SecretName | None = None
@@ -131,6 +133,9 @@ class PythonReader:
         scope = self._scopes[-1]
         label, own = scope.label, label_of(token.text)
         scope.length += 1
+        if scope.bracket == "subscript" and not own and (table := self._scopes[-2].target):
+            joined = label_of(f"{token.text}_{table.name}")  # `tokens["hf"]` is `hf_tokens`
+            own = joined if joined and joined.is_sure else None
         if scope.is_data:
             self._literals.append(token)
         if after.text in ("==", "!=", "in", "not") and after.kind != "string":
@@ -143,8 +148,12 @@ class PythonReader:
         elif re.fullmatch(r"-\w", token.text):
             label = None
         found = secret_in(self._text, token.start, token.end, label)
-        if token.text == "login" and scope.bracket == "[":
-            own = SecretName(token.text)  # ["wandb", "login", ...]
+        if scope.bracket == "[":
+            if token.text in ("login", *scope.login_options):
+                own = SecretName(token.text)  # ["wandb", "login", ...], ["curl", "-u", ...]
+            scope.login_options = LOGIN_OPTIONS.get(token.text, scope.login_options)
+        elif scope.callee == "input":
+            own = _surest(*map(label_of, re.findall(r"\w+", token.text)))
         if own and after.sign in (",", ")") and not found:
             scope.subject = own
         return found
@@ -228,6 +237,9 @@ def _close(scope: _Scope, outer: _Scope, after: Token) -> None:
     is_lookup = BY_NAME.fullmatch(scope.callee)
     if is_lookup and after.text == "or":
         outer.value = _surest(scope.subject, outer.value)
+    elif scope.callee in ("input", "getpass"):
+        asked_for = scope.subject if scope.callee == "input" else SecretName(scope.callee)
+        outer.operand = _surest(outer.operand, asked_for)
     elif is_lookup or scope.callee in WRAPS:
         outer.operand = _surest(outer.operand, scope.subject if is_lookup else scope.target)
     elif scope.callee or scope.bracket == "{":
@@ -267,7 +279,7 @@ def _named_by(item: Token, scope: _Scope) -> SecretName | None:
     if not label or item.kind != "string" or item.text != label.name or scope.length > 1:
         return None
     is_column = label.name.islower() and (label.compared != label or scope.bracket == "[")
-    is_setting = label.name.startswith("--") or BY_NAME.fullmatch(scope.callee)
+    is_setting = label.name.startswith("-") or BY_NAME.fullmatch(scope.callee)
     return _surest(label if is_setting or not is_column else label.nearby, scope.inherited)
 
 

@@ -18,13 +18,16 @@ from torchleak.support.secrets.names import (
 )
 from torchleak.support.secrets.tokens import tokens
 
+_NEXT_WORD = r"""(?: +["']?|["'], ?["'])"""  # in a shell, or in a printed list
 _SHAPES = {
     "a login in a URL": r"""://(?!git@)(?P<value>[^\s/@:"]*:(?!\d+/)[^\s/"]+|[^\s/@"']+"""
     r"""|[^\s/@:"']*:(?!\d+/)[^\s@"']{1,128})@""",
-    "a login for curl": r"""\bcurl [^\n]{0,200}?(?:-u|--user) +["']?(?P<value>[^\s"']+)""",
+    "a login for curl": rf"""\bcurl{_NEXT_WORD}[^\n]{{0,200}}?(?:-u|--user){_NEXT_WORD}"""
+    r"""(?P<value>[^\s"']+)""",
     "a login": r"""(?:\bwandb login(?: --\w+)*|\blogin [^\s"']{1,100}\s+password)"""
     r""" +(?P<value>[^\s"']+)""",
-    "a password option": r"""\b(?:(?:sshpass|docker login\b[^\n|;&]{0,100}?) -p +["']?"""
+    "a password option": rf"""\b(?:(?:sshpass|docker{_NEXT_WORD}login\b[^\n|;&]{{0,100}}?)"""
+    rf"""{_NEXT_WORD}-p{_NEXT_WORD}"""
     r"""|mysql\w{0,5}\b[^\n|;&]{0,100}? -p["']?)(?P<value>[^\s"']+)""",
     "a webhook": r"(?:hooks\.(?:slack|zapier)\.com/\w+/|discord(?:app)?\.com/api/webhooks/"
     r"|\.office\.com/webhook\w*/|api\.telegram\.org/bot|hc-ping\.com/)(?P<value>[\w/:@-]{8,})",

@@ -11,6 +11,8 @@ STEMS = "token|secret|pass|pw|key|auth|cred|cookie|sig|hook|salt|bearer|jwt|_pat
 LONGEST_NAME = 100
 SCHEME = r"(?:(?:Bearer|Basic|[Tt]oken|Api-?Key|Digest) +)?"
 """What an authorization header puts before its secret."""
+LOGIN_OPTIONS = {"curl": ("-u", "--user"), "sshpass": ("-p",), "login": ("-p",)}
+"""After one of these words in a command, these options take a secret."""
 
 _STEM = re.compile(STEMS, re.IGNORECASE)
 _NAME = re.compile(rf"\+*[\w.-]{{1,{LONGEST_NAME}}}")
