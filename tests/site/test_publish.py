@@ -34,6 +34,15 @@ def test_with_no_results_the_site_says_how_to_get_some(torchleak):
     assert "asv/" not in front
 
 
+def test_a_scenarios_own_words_have_no_home_folder(torchleak, shipped):
+    scenario = shipped / "repro" / "drip.py"
+    scenario.write_text(scenario.read_text().replace("holds it", "holds /home/annabel/data"))
+    keep_series({"2.5.1": 900}, machine="reference", folder=shipped)
+    assert torchleak("publish")[0] == 0
+    assert "A list holds &lt;home&gt;/data" in Path("html/scenarios/drip.html").read_text()
+    assert [path for path, content in contents("html").items() if b"annabel" in content] == []
+
+
 def test_a_note_in_the_footer_has_no_home_folder(torchleak, shipped, monkeypatch):
     monkeypatch.setenv("HOME", os.getcwd())
     keep_series({"2.5.1": 900}, machine="reference", folder=shipped)

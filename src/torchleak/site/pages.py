@@ -37,14 +37,13 @@ def write_pages(history: History, site: Path) -> None:
     homes = {machine: f"machines/{slug(machine.name)}/" for machine in machines[1:]}
     homes[machines[0]] = ""
     mask = Mask(files={target.path: target.source for target in history.targets})
-    masked = cache(mask.identifier)
+    masked = cache(partial(_masked, mask))
     templates = _templates(masked)
 
     def write(machine: Machine, page: str, template: str, **values: Any) -> None:
         path = site / homes[machine] / page
         text = templates.get_template(template).render(
             history=history,
-            notes=list(map(mask.homes, history.notes)),
             machine=machine,
             homes=homes,
             page=page,
@@ -81,6 +80,12 @@ def _release_before(machine: Machine, name: str) -> str | None:
     """None also where `name` itself was not measured."""
     earlier = [r for r in machine.releases if version_order(r) < version_order(name)]
     return earlier[-1] if earlier and name in (*machine.releases, *machine.builds) else None
+
+
+def _masked(mask: Mask, text: str) -> str:
+    """A link stays whole, even that of a machine called `home`."""
+    is_link = " " not in text and not text.startswith("/")
+    return mask.identifier(text) if is_link else mask.homes(mask.identifier(text))
 
 
 def _templates(masked: Callable[[str], str]) -> jinja2.Environment:
