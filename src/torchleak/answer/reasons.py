@@ -14,6 +14,10 @@ from torchleak.verdict.thresholds import MIN_STEPS
 from torchleak.verdict.trend import late_rate
 
 NAME_A_STEP = "name one with --step MODULE:FUNCTION or --loop FILE:LINE"
+LET_IT_READ_PYTHONPATH = (
+    "give the command that starts your program, without python -I or -E, "
+    "and set PYTHONPATH outside that command"
+)
 _MAY_BE_A_CACHE = "(a cache larger than this would look the same)"
 _STEPS = {
     "scenario": "one call of the scenario's step",

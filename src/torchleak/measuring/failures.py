@@ -2,7 +2,7 @@
 
 import signal
 
-from torchleak.answer.reasons import NAME_A_STEP
+from torchleak.answer.reasons import LET_IT_READ_PYTHONPATH, NAME_A_STEP
 from torchleak.measuring.runner import AnyRunner
 from torchleak.probe.nullcuda import limits
 from torchleak.protocol.messages import Environment, Hello, Raised
@@ -59,8 +59,7 @@ def why_it_failed(job: AnyRunner, steps: int | None = None) -> str:
     if is_command and not job.last(Hello):
         return (
             f"the command exited with code {status} and started no Python that reads PYTHONPATH"
-            f"{last_words}; give the command that starts your program, without python -I or -E, "
-            "and set PYTHONPATH outside that command"
+            f"{last_words}; {LET_IT_READ_PYTHONPATH}"
         )
     if not job.last(Environment):
         if is_command and not status:

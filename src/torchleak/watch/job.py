@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from torchleak.answer.reasons import LET_IT_READ_PYTHONPATH
 from torchleak.measuring.recorder import Recorder
 from torchleak.measuring.request import Request
 from torchleak.measuring.results import identity, record_of
@@ -107,8 +108,7 @@ class WatchedJob:
         if not self._recorder.known:
             return Ending(
                 "cut_short",
-                f"{how} and started no Python that reads PYTHONPATH; give the command that starts "
-                "your program, without python -I or -E, and set PYTHONPATH outside that command",
+                f"{how} and started no Python that reads PYTHONPATH; {LET_IT_READ_PYTHONPATH}",
             )
         if self._probe_failure and not self.trace.processes:
             return Ending("cut_short", self._probe_failure)
